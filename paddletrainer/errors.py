@@ -1,0 +1,11 @@
+"""The errors that are the user's to mend."""
+
+__all__ = ["NonFiniteError", "UserError"]
+
+
+class UserError(ValueError):
+    """Bad input. The message names the field or file, the value and the cure; commands print no traceback for it."""
+
+
+class NonFiniteError(UserError):
+    """A loss or gradient was NaN or infinite. The weights are those of the update before."""

@@ -1,0 +1,38 @@
+"""Messages to the user. In a job of several processes only the first one speaks."""
+
+import logging
+import os
+import sys
+
+from tqdm import tqdm
+
+__all__ = ["logger", "notice", "warn_once"]
+
+logger = logging.getLogger("paddletrainer")
+_warned: set[str] = set()
+
+
+class _Terminal(logging.Handler):
+    """Writes above the progress bar, unless the application has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_first_process = os.environ.get("PADDLE_TRAINER_ID", "0") == "0"
+        if (is_first_process or record.levelno >= logging.ERROR) and not logging.getLogger().handlers:
+            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+logger.addHandler(_Terminal())
+logger.setLevel(logging.INFO)
+
+
+def notice(text: str) -> None:
+    """Tell the user something that needs no action."""
+    logger.info(text)
+
+
+def warn_once(text: str) -> None:
+    """Warn, unless this process has given the same warning before."""
+    if text not in _warned:
+        _warned.add(text)
+        logger.warning(text)

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from paddletrainer import logs
+
+# Tests run side by side and fork ranks, so each process keeps to one thread.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tolerances are for true float32.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    logs._warned.clear()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data and PaddleNLP's own files, beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the folder ../shared")
+    return folder
+
+
+def peer_python(variable, package):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs {variable}, the interpreter of an environment with {package}")
+    return os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def transformers_python():
+    return peer_python("TRANSFORMERS_PYTHON", "transformers and peft")
+
+
+@pytest.fixture(scope="session")
+def paddlenlp_python():
+    return peer_python("PADDLENLP_PYTHON", "paddlenlp")
