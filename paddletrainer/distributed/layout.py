@@ -1,0 +1,151 @@
+"""How a job's processes are divided among the parallel axes. Nothing here imports Paddle."""
+
+import os
+from dataclasses import dataclass
+
+from paddletrainer import logs
+from paddletrainer.errors import UserError
+
+__all__ = ["ORDERS", "Launch", "Layout", "divisors", "launched"]
+
+ORDERS = ("pp_first", "sharding_first")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's place in the job, as its launcher gave it."""
+
+    processes: int = 1
+    rank: int = 0
+    local_rank: int = 0
+    local_processes: int = 1
+
+
+def launched() -> Launch:
+    """Read the launcher's environment variables. Without a launcher there is one process."""
+    processes = int(os.environ.get("PADDLE_TRAINERS_NUM", 1))
+    if processes <= 1:
+        return Launch()
+    rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
+    local_rank = int(os.environ.get("PADDLE_LOCAL_RANK", os.environ.get("PADDLE_RANK_IN_NODE", rank)))
+    return Launch(processes, rank, local_rank, int(os.environ.get("PADDLE_LOCAL_SIZE", processes)))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The degree of each axis. `sharding_stage` is 0 exactly when `sharding` is 1."""
+
+    data: int = 1
+    sharding: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+    sharding_stage: int = 0
+    virtual_stages: int = 1
+    sequence_parallel: bool = False
+    order: str = "pp_first"
+
+    @property
+    def processes(self) -> int:
+        return self.data * self.sharding * self.tensor * self.pipeline
+
+    @property
+    def replicas(self) -> int:
+        """The number of processes that read different rows."""
+        return self.data * self.sharding
+
+    def __str__(self) -> str:
+        axes = (
+            (self.data, "data", ""),
+            (self.sharding, "sharding", f" (stage {self.sharding_stage})"),
+            (self.tensor, "tensor", " (sequence parallel)" * self.sequence_parallel),
+            (self.pipeline, "pipeline", f" ({self.virtual_stages} virtual stages)" * (self.virtual_stages > 1)),
+        )
+        return " x ".join(f"{name} {degree}{note}" for degree, name, note in axes if degree > 1) or "one process"
+
+    @classmethod
+    def plan(
+        cls,
+        processes: int,
+        *,
+        sharding_stage: int = 0,
+        sharding: int = -1,
+        tensor: int = -1,
+        pipeline: int = -1,
+        virtual_stages: int = 1,
+        sequence_parallel: bool = False,
+        order: str | None = None,
+    ) -> "Layout":
+        """Fit the degrees to `processes`, or say what would fit. Degrees below 1 are unset.
+
+        Sharding without a degree takes the processes that are left, and otherwise data parallel does.
+        """
+        order = order or ORDERS[0]
+        if order not in ORDERS:
+            raise UserError(f"hybrid_parallel_topo_order is {order!r}. Use {' or '.join(ORDERS)}.")
+        tensor, pipeline, virtual_stages = max(tensor, 1), max(pipeline, 1), max(virtual_stages, 1)
+        _check_division(processes, max(sharding, 1), tensor, pipeline)
+        replicas = processes // (tensor * pipeline)
+        sharding, sharding_stage = _plan_sharding(sharding, sharding_stage, replicas, pipeline)
+        if sequence_parallel and tensor == 1:
+            logs.notice("sequence_parallel has no effect, as tensor_parallel_degree is 1.")
+        return cls(
+            data=replicas // sharding,
+            sharding=sharding,
+            tensor=tensor,
+            pipeline=pipeline,
+            sharding_stage=sharding_stage,
+            virtual_stages=_plan_virtual_stages(virtual_stages, pipeline),
+            sequence_parallel=bool(sequence_parallel) and tensor > 1,
+            order=order,
+        )
+
+
+def divisors(number: int) -> str:
+    """The degrees that divide `number`, as words for an error message."""
+    *smaller, largest = (str(degree) for degree in range(1, number + 1) if number % degree == 0)
+    return f"{', '.join(smaller)} or {largest}" if smaller else largest
+
+
+def _check_division(processes: int, sharding: int, tensor: int, pipeline: int) -> None:
+    product = sharding * tensor * pipeline
+    if processes % product == 0:
+        return
+    degrees = {"sharding": sharding, "tensor": tensor, "pipeline": pipeline}
+    asked = " x ".join(f"{axis}_parallel_degree={degree}" for axis, degree in degrees.items() if degree > 1)
+    raise UserError(
+        f"{asked} needs {product} processes or a multiple of that, but this job has {processes}. "
+        f"Start it with `python -m paddletrainer launch --nproc {product} ...`, "
+        f"or choose degrees whose product is {divisors(processes)}."
+    )
+
+
+def _plan_sharding(degree: int, stage: int, replicas: int, pipeline: int) -> tuple[int, int]:
+    if not stage:
+        if degree > 1:
+            raise UserError(
+                f"sharding_parallel_degree={degree} needs a stage. "
+                "Set sharding to stage1, stage2 or stage3, or set sharding_parallel_degree=1."
+            )
+        return 1, 0
+    if degree == 1 or replicas == 1:
+        reason = "sharding_parallel_degree is 1" if degree == 1 else "there is no other process to share with"
+        logs.notice(f"sharding=stage{stage} has no effect, as {reason}.")
+        return 1, 0
+    if stage > 1 and pipeline > 1:
+        raise UserError(
+            f"sharding=stage{stage} cannot be combined with pipeline_parallel_degree={pipeline}. "
+            "Use sharding=stage1, or pipeline_parallel_degree=1."
+        )
+    return (degree if degree > 1 else replicas), stage
+
+
+def _plan_virtual_stages(virtual_stages: int, pipeline: int) -> int:
+    if virtual_stages > 1 and pipeline == 1:
+        logs.warn_once(f"virtual_pp_degree={virtual_stages} has no effect, as pipeline_parallel_degree is 1.")
+        return 1
+    if virtual_stages > 1 and pipeline == 2:
+        raise UserError(
+            f"virtual_pp_degree={virtual_stages} needs pipeline_parallel_degree=3 or more, as fleet cannot "
+            "interleave 2 stages. Raise that degree, or set virtual_pp_degree=1."
+        )
+    return virtual_stages

@@ -1,0 +1,114 @@
+"""Starts fleet for a layout, and gives this process a group for each axis."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet
+from paddle.distributed.fleet.base import topology as fleet_topology
+
+from paddletrainer.distributed.group import Group
+from paddletrainer.distributed.layout import Layout, launched
+
+__all__ = ["Topology", "current", "start"]
+
+# Slowest axis first.
+_FLEET_ORDERS = {
+    "pp_first": ["dp", "pp", "sharding", "sep", "cp", "mp"],
+    "sharding_first": ["dp", "sharding", "pp", "sep", "cp", "mp"],
+}
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Where this process stands. The default is a job of one process."""
+
+    layout: Layout = field(default_factory=Layout)
+    local_rank: int = 0
+    world: Group = field(default_factory=Group)
+    data: Group = field(default_factory=Group)
+    sharding: Group = field(default_factory=Group)
+    tensor: Group = field(default_factory=Group)
+    pipeline: Group = field(default_factory=Group)
+    #: data x sharding: the processes that hold the same part of the model and read different rows.
+    replicas: Group = field(default_factory=Group)
+    #: pipeline x tensor: the processes that hold one model between them and read the same rows.
+    model: Group = field(default_factory=Group)
+    #: Fleet's own view of the groups, for its wrappers. None in one process.
+    hcg: Any = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Topology":
+        return self
+
+
+_current = Topology()
+
+
+def current() -> Topology:
+    """The topology that was started last."""
+    return _current
+
+
+def start(layout: Layout, device: str) -> Topology:
+    """Connect the job's processes, all of which make this call. Layers built afterwards follow `layout`."""
+    global _current
+    if layout.processes == 1:
+        _current = Topology(layout)
+    elif _grid(layout) == _grid(_current.layout):
+        _current = replace(_current, layout=layout)
+    else:
+        _current = _connect(layout, device)
+    return _current
+
+
+def _grid(layout: Layout) -> tuple[int, int, int, int, str]:
+    return layout.data, layout.sharding, layout.tensor, layout.pipeline, layout.order
+
+
+def _connect(layout: Layout, device: str) -> Topology:
+    if device.startswith("cpu"):
+        from paddletrainer.distributed import cpu_adapter
+
+        cpu_adapter.install()
+    hcg = _start_fleet(layout)
+    data, sharding = Group(hcg.get_data_parallel_group()), Group(hcg.get_sharding_parallel_group())
+    tensor, pipeline = Group(hcg.get_model_parallel_group()), Group(hcg.get_pipe_parallel_group())
+    return Topology(
+        layout=layout,
+        local_rank=launched().local_rank,
+        world=Group(paddle.distributed.get_group()),
+        data=data,
+        sharding=sharding,
+        tensor=tensor,
+        pipeline=pipeline,
+        replicas=_product(hcg, data=data, sharding=sharding),
+        model=_product(hcg, pipe=pipeline, model=tensor),
+        hcg=hcg,
+    )
+
+
+def _start_fleet(layout: Layout) -> Any:
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {
+        "dp_degree": layout.data,
+        "sharding_degree": layout.sharding,
+        "mp_degree": layout.tensor,
+        "pp_degree": layout.pipeline,
+        "order": _FLEET_ORDERS[layout.order],
+    }
+    # Fleet seeds its tensor-parallel stream. Left alone, it would draw from NumPy and reseed Paddle for that.
+    strategy.tensor_parallel_configs = {"tensor_init_seed": 1234}
+    users_state = paddle.get_rng_state()
+    fleet_topology._HYBRID_PARALLEL_GROUP = None  # or it keeps the groups of an earlier layout
+    fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    paddle.set_rng_state(users_state)
+    return fleet.get_hybrid_communicate_group()
+
+
+def _product(hcg: Any, **axes: Group) -> Group:
+    """The group that spans two axes, given under fleet's names for them."""
+    first, second = axes.values()
+    if first.size == 1 or second.size == 1:
+        return first if second.size == 1 else second
+    _, native = hcg.create_fuse_group(list(axes))
+    return Group(native)
