@@ -1,0 +1,223 @@
+"""Declaring a field, and with it what becomes of its value: implemented, inert, not built or refused.
+
+The declarations are the one table from which the checks, `--help`, the JSON Schema and the reference page are made.
+"""
+
+import dataclasses
+import functools
+import inspect
+import math
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass
+from enum import Enum
+from typing import Any
+
+from paddletrainer.arguments.secrets import MASK, is_secret
+from paddletrainer.arguments.values import Expected, allows_none, choose, convert, item_type, members, shown
+from paddletrainer.errors import UserError
+
+__all__ = ["Field", "Support", "by_topic", "describe", "inert", "memory_saver", "refused", "setting"]
+
+_KEY = "paddletrainer"
+
+
+class Support(Enum):
+    IMPLEMENTED = "implemented"
+    INERT = "inert"
+    MEMORY_SAVER = "not built"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    support: Support = Support.IMPLEMENTED
+    at_least: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    above: float | None = None
+    read: Callable[[Any], Any] | None = None
+    when: Callable[[Any], bool] | None = None
+    cure: str = ""
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    choices: Sequence[Any] | None = None,
+    at_least: float | None = None,
+    at_most: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    read: Callable[[Any], Any] | None = None,
+) -> Any:
+    """An implemented field. It is required if `default` is `dataclasses.MISSING`.
+
+    `read` replaces the conversion to the annotated type. It must accept its own results, and raises `Expected`.
+    """
+    declaration = Declaration(at_least=at_least, at_most=at_most, above=above, below=below, read=read)
+    return _declare(default, help, declaration, choices)
+
+
+def inert(
+    default: Any, help: str, *, choices: Sequence[Any] | None = None, read: Callable[[Any], Any] | None = None
+) -> Any:
+    """A field that cannot change results and has no effect here. One notice lists those that were set."""
+    return _declare(default, help, Declaration(Support.INERT, read=read), choices)
+
+
+def memory_saver(default: Any, help: str) -> Any:
+    """A field that would save GPU memory and is not built. Setting it gives a warning, as the job may not fit."""
+    return _declare(default, help, Declaration(Support.MEMORY_SAVER))
+
+
+def refused(default: Any, help: str, *, cure: str = "", when: Callable[[Any], bool] | None = None) -> Any:
+    """A field that would change results and is not built.
+
+    It is an error for a value that `when` accepts; without `when`, for any value but the default or an empty one.
+    """
+    when = when or (lambda value: bool(value) and value != default)
+    return _declare(default, help, Declaration(Support.REFUSED, when=when, cure=cure))
+
+
+def _declare(default: Any, help: str, declaration: Declaration, choices: Sequence[Any] | None = None) -> Any:
+    metadata = {"help": help, _KEY: declaration} | ({"choices": choices} if choices else {})
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field of any dataclass. One that a user wrote has no declaration."""
+
+    name: str
+    annotation: Any
+    topic: str
+    metadata: Mapping[str, Any]
+    declaration: Declaration | None
+    source: "dataclasses.Field[Any]"
+
+    @property
+    def help(self) -> str:
+        return str(self.metadata.get("help", ""))
+
+    @property
+    def support(self) -> Support:
+        return self.declaration.support if self.declaration else Support.IMPLEMENTED
+
+    @property
+    def default(self) -> Any:
+        """The default as it was written, or `dataclasses.MISSING`."""
+        factory = self.source.default_factory
+        return self.source.default if factory is MISSING else factory()
+
+    @property
+    def is_required(self) -> bool:
+        return self.source.default is MISSING and self.source.default_factory is MISSING
+
+    def read(self, value: Any) -> Any:
+        """`value` converted and checked. A bad or refused one is a `UserError` that names the field."""
+        if is_secret(self.name) and value == MASK:
+            return self.default
+        try:
+            result = self._converted(value)
+            self._check_range(result)
+        except Expected as error:
+            quoted = MASK if is_secret(self.name) else shown(value)
+            end = "" if str(error).endswith((".", "?")) else "."
+            raise UserError(f"{self.name} is {quoted}, but it must be {error}{end}") from None
+        if self.declaration and self.declaration.when and result is not None and self.declaration.when(result):
+            quoted = MASK if is_secret(self.name) else shown(result)
+            cure = self.declaration.cure or f"Remove it, or set it to {shown(self.default)}."
+            raise UserError(f"{self.name} is {quoted}, which is not supported. {cure}")
+        return result
+
+    def stand_in(self) -> Any:
+        """What takes the place of a bad or missing value, so that the other fields can still be checked."""
+        return f"<{self.name}>" if self.is_required else self._converted(self.default)
+
+    def is_set(self, value: Any) -> bool:
+        """Whether a value that has been read asks for something other than the default."""
+        return bool(value or self.default) and value != self._converted(self.default)
+
+    def _converted(self, value: Any) -> Any:
+        if value is None:
+            if self.declaration is None or allows_none(self.annotation) or self.default is None:
+                return None
+            # A switch or a text that is null is unset. A missing rate or size must not pass for a default.
+            if not self.is_required and not (self.annotation in (int, float) and self.support is Support.IMPLEMENTED):
+                value = self.default
+        if self.declaration and self.declaration.read:
+            return self.declaration.read(value)
+        result = convert(value, self.annotation)
+        choices = {str(choice): choice for choice in self.metadata.get("choices") or ()}
+        if not choices or result is None or isinstance(result, Enum) or result == self.default:
+            return result
+        if any(item_type(member) for member in members(self.annotation)) and isinstance(result, list):
+            return [choose(item, choices) for item in result]
+        return result if result in choices.values() else choose(result, choices)
+
+    def _check_range(self, value: Any) -> None:
+        if self.declaration is None or not isinstance(value, int | float):
+            return
+        limits = self.declaration
+        bounds = {"at least": limits.at_least, "above": limits.above, "at most": limits.at_most, "below": limits.below}
+        wanted = " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+        if isinstance(value, float) and (math.isnan(value) or (wanted and math.isinf(value))):
+            raise Expected("a finite number")
+        if (
+            (limits.at_least is not None and value < limits.at_least)
+            or (limits.above is not None and value <= limits.above)
+            or (limits.at_most is not None and value > limits.at_most)
+            or (limits.below is not None and value >= limits.below)
+        ):
+            raise Expected(wanted)
+
+
+@functools.cache
+def describe(cls: type) -> dict[str, Field]:
+    """The fields that the constructor of a dataclass takes, by name."""
+    return {source.name: _describe(cls, source) for source in dataclasses.fields(cls) if source.init}
+
+
+def by_topic(cls: type) -> list[Field]:
+    """The same fields for a reader: topic by topic, each in the order in which it was written."""
+    fields = describe(cls)
+    names = (name for base in cls.__mro__ for name in inspect.get_annotations(base) if name in fields)
+    written = [fields[name] for name in dict.fromkeys(names)]
+    topics = [_topic(base) for base in cls.__mro__]
+    return sorted(written, key=lambda field: topics.index(field.topic))
+
+
+def _describe(cls: type, source: "dataclasses.Field[Any]") -> Field:
+    """A subclass that restates a field, to change its default, keeps the field's type, topic and checks."""
+    owners = [base for base in cls.__mro__ if _states(base, source.name)]
+    statements = {owner: vars(owner)["__dataclass_fields__"][source.name] for owner in owners}
+    declared = [owner for owner in owners if _KEY in statements[owner].metadata]
+    owner = (declared or owners)[0]
+    metadata = {**statements[owner].metadata, **source.metadata}
+    declaration = metadata.pop(_KEY, None)
+    annotation = _resolved(statements[owner].type, owner)
+    return Field(source.name, annotation, _topic((declared or owners)[-1]), metadata, declaration, source)
+
+
+def _states(cls: type, name: str) -> bool:
+    """Whether `cls` itself, and none of its bases, made its field `name`."""
+    own = vars(cls).get("__dataclass_fields__", {}).get(name)
+    inherited = (getattr(base, "__dataclass_fields__", {}).get(name) for base in cls.__mro__[1:])
+    return own is not None and all(own is not other for other in inherited)
+
+
+def _resolved(annotation: Any, owner: type) -> Any:
+    """The type behind an annotation that is a string, as under `from __future__ import annotations`."""
+    holder = type("Holder", (), {"__annotations__": {"field": annotation}})
+    try:
+        return typing.get_type_hints(holder, getattr(sys.modules.get(owner.__module__), "__dict__", {}))["field"]
+    except NameError:
+        return Any
+
+
+def _topic(cls: type) -> str:
+    summary = (cls.__doc__ or "").strip().partition("\n")[0]
+    return cls.__name__ if not summary or summary.startswith(f"{cls.__name__}(") else summary.rstrip(".")

@@ -1,0 +1,72 @@
+"""The command-line flag of each field. Values stay as they were typed, to be converted like those from a file."""
+
+import argparse
+import typing
+from collections.abc import Collection, Sequence
+from dataclasses import MISSING
+from typing import Any
+
+from paddletrainer.arguments.fields import Field, Support
+from paddletrainer.arguments.names import aliases
+from paddletrainer.arguments.secrets import plain
+from paddletrainer.arguments.values import item_type, members, named_choices
+
+_NOTES = {Support.INERT: "No effect here.", Support.MEMORY_SAVER: "Not built.", Support.REFUSED: "Refused."}
+_METAVARS = {bool: "BOOL", int: "N", float: "X", str: "TEXT", dict: "JSON"}
+_PASSED_ON = ("metavar", "nargs", "const")
+
+
+class _OneOrMore(argparse.Action):
+    """Stores one word as itself, which also fills a list."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values[0] if len(values) == 1 else values)
+
+
+def add_flags(parser: argparse.ArgumentParser, fields: Sequence[Field]) -> None:
+    """Give `parser` a group of flags for each topic. Of fields that share a name, the first is shown."""
+    by_name = {field.name: field for field in reversed(fields)}
+    renames = aliases(by_name)
+    groups = {topic: parser.add_argument_group(topic) for topic in dict.fromkeys(field.topic for field in fields)}
+    for field in fields:
+        if by_name[field.name] is not field:
+            continue
+        group, options = groups[field.topic], {"dest": field.name, "default": argparse.SUPPRESS} | _shape(field)
+        group.add_argument(f"--{field.name}", help=_help(field), **options)
+        for alias in (alias for alias, name in renames.items() if name == field.name):
+            group.add_argument(f"--{alias}", help=argparse.SUPPRESS, **options)
+        if _has_negation(field, by_name):
+            negation = {"action": "store_false", "dest": field.name, "default": argparse.SUPPRESS}
+            group.add_argument(f"--no_{field.name}", help=argparse.SUPPRESS, **negation)  # type: ignore[arg-type]
+
+
+def _has_negation(field: Field, names: Collection[str]) -> bool:
+    return field.default is True and f"no_{field.name}" not in names
+
+
+def _shape(field: Field) -> dict[str, Any]:
+    kinds = members(field.annotation)
+    items = next(filter(None, map(item_type, kinds)), None)
+    choices = named_choices(items or kinds[0]) or field.metadata.get("choices")
+    scalar = (items and item_type(items)) or items or kinds[0]
+    generic = _METAVARS.get(typing.get_origin(scalar) or scalar, "VALUE")
+    shape: dict[str, Any] = {"metavar": "|".join(map(str, choices)) if choices else generic}
+    if field.declaration and field.declaration.read:
+        shape |= {"nargs": "+", "action": _OneOrMore, "metavar": "WORD"}
+    elif bool in kinds:
+        shape |= {"nargs": "?", "const": True}
+    elif items and item_type(items):
+        shape |= {"nargs": "+", "action": "append"}
+    elif items:
+        shape |= {"nargs": "+", "action": _OneOrMore}
+    return shape | {key: field.metadata[key] for key in _PASSED_ON if key in field.metadata}
+
+
+def _help(field: Field) -> str:
+    default = field.default
+    if default is MISSING:
+        ending = "Required."
+    else:
+        ending = "" if default is None or default == "" else f"Default: {plain(default, field.name)}."
+    text = " ".join(filter(None, (_NOTES.get(field.support), field.help.replace("%%", "%"), ending)))
+    return text.replace("%", "%%")

@@ -1,0 +1,208 @@
+"""Fills dataclasses from flags, from a config file, or from a file followed by flags that override it."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from paddletrainer.arguments import files
+from paddletrainer.arguments.fields import Field, by_topic, describe
+from paddletrainer.arguments.findings import ArgumentsError, noting, reject
+from paddletrainer.arguments.flags import add_flags
+from paddletrainer.arguments.names import own_name, suggestion
+from paddletrainer.arguments.secrets import without_logins
+from paddletrainer.errors import UserError
+
+__all__ = ["PdArgumentParser"]
+
+_EPILOG = "A switch may stand alone or take true or false. One that is on by default is also turned off by --no_NAME."
+
+
+class _UsageExit(UserError, SystemExit):
+    """Ends a script with status 2 and no traceback, as argparse does, and is the ValueError that callers catch."""
+
+    def __init__(self, message: str) -> None:
+        SystemExit.__init__(self, message)
+        self.code = 2
+
+
+class PdArgumentParser(argparse.ArgumentParser):
+    """An `ArgumentParser` whose arguments are the fields of one dataclass or of several.
+
+    Each parse method returns an instance of each dataclass, in their order; then a namespace, if arguments were added
+    by hand; then the words that were left over, if they were asked for. Otherwise those are an error.
+    """
+
+    def __init__(self, dataclass_types: type | Iterable[type], **kwargs: Any) -> None:
+        super().__init__(**{"allow_abbrev": False, "usage": "%(prog)s [--NAME VALUE ...]", "epilog": _EPILOG} | kwargs)
+        self.dataclass_types = [dataclass_types] if isinstance(dataclass_types, type) else list(dataclass_types)
+        self._fields = [field for cls in self.dataclass_types for field in by_topic(cls)]
+        self._names = {field.name for field in self._fields}
+        add_flags(self, self._fields)
+
+    def parse_command(self, argv: Sequence[str]) -> tuple[Any, ...]:
+        """Parse `[config.json | config.yaml] [--flag value ...]`. It prints no error, but raises a `UserError`."""
+        self.usage = "%(prog)s [CONFIG] [--NAME VALUE ...]"
+        has_file = bool(argv) and not argv[0].startswith("-")
+        return self._parse(files.read_config, argv[0] if has_file else None, argv[has_file:])
+
+    def parse_args_into_dataclasses(
+        self,
+        args: Sequence[str] | None = None,
+        return_remaining_strings: bool = False,
+        look_for_args_file: bool = True,
+        args_filename: str | None = None,
+    ) -> tuple[Any, ...]:
+        """Parse flags. They override the words in `args_filename` or, if it exists, in `<script>.args`."""
+        with self._exiting():
+            argv = list(sys.argv[1:] if args is None else args)
+            beside_script = Path(sys.argv[0]).parent / f"{Path(sys.argv[0]).stem}.args" if sys.argv else None
+            if args_filename or (look_for_args_file and beside_script and beside_script.is_file()):
+                argv = _words_in(args_filename or str(beside_script)) + argv
+            return self._parse(files.read_config, None, argv, return_remaining_strings)
+
+    def parse_json_file(self, json_file: files.PathLike, return_remaining_strings: bool = False) -> tuple[Any, ...]:
+        with self._exiting():
+            return self._parse(files.read_config, json_file, [], return_remaining_strings)
+
+    def parse_yaml_file(self, yaml_file: files.PathLike, return_remaining_strings: bool = False) -> tuple[Any, ...]:
+        with self._exiting():
+            return self._parse(files.read_yaml, yaml_file, [], return_remaining_strings)
+
+    def parse_json_file_and_cmd_lines(self, return_remaining_strings: bool = False) -> tuple[Any, ...]:
+        """Parse the file that the script's first argument names, and the flags after it, which override it."""
+        return self._parse_file_and_flags(files.read_config, return_remaining_strings)
+
+    def parse_yaml_file_and_cmd_lines(self, return_remaining_strings: bool = False) -> tuple[Any, ...]:
+        return self._parse_file_and_flags(files.read_yaml, return_remaining_strings)
+
+    def parse_python_file_and_cmd_lines(self, return_remaining_strings: bool = False) -> tuple[Any, ...]:
+        """The same for a Python file, which is run. Its variables, and the entries of its dicts, are the settings."""
+        return self._parse_file_and_flags(files.read_python, return_remaining_strings)
+
+    def parse_dict(self, args: Mapping[str, Any]) -> tuple[Any, ...]:
+        values, problems = self._renamed(args)
+        unknown = [name for name in values if name not in self._names]
+        return self._build(values, problems + [self._unknown_key(name, None) for name in unknown])
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """As in argparse: one namespace of all values, converted, with defaults for the rest."""
+        with self._exiting():
+            namespace, leftovers = super().parse_known_args(args, namespace)
+            values, problems = _read_fields(self._fields, vars(namespace))
+            reject(problems)
+        vars(namespace).update({field.name: field.default for field in self._fields} | values)
+        return namespace, leftovers
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, leftovers = self.parse_known_args(args, namespace)
+        with self._exiting():
+            reject(self._unknown_flags(leftovers))
+        return namespace
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+    @contextmanager
+    def _exiting(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            print(f"{self.prog}: error: {error}", file=sys.stderr)
+            raise _UsageExit(str(error)) from None
+
+    def _parse_file_and_flags(self, read: Callable[[Any], dict[str, Any]], keep_leftovers: bool) -> tuple[Any, ...]:
+        with self._exiting():
+            argv = sys.argv[1:]
+            has_file = bool(argv) and not argv[0].startswith("-")
+            return self._parse(read, argv[0] if has_file else None, argv[has_file:], keep_leftovers)
+
+    def _parse(
+        self,
+        read: Callable[[Any], dict[str, Any]],
+        path: files.PathLike | None,
+        argv: Sequence[str],
+        keep_leftovers: bool = False,
+    ) -> tuple[Any, ...]:
+        if {"-h", "--help"} & set(argv) and self.add_help:
+            super().parse_known_args(["--help"])
+        stored, problems = self._renamed({} if path is None else read(path))
+        by_hand = {action.dest for action in self._actions} - self._names - {"help"}
+        stored_words = [word for name in stored if name in by_hand for word in self._as_flag(name, stored[name])]
+        namespace, leftovers = super().parse_known_args([*stored_words, *argv])
+        flagged = {name: vars(namespace).pop(name) for name in self._names & vars(namespace).keys()}
+        # A value given to `set_defaults` is the very object that argparse hands back, and the file overrides it.
+        typed = {name: value for name, value in flagged.items() if value is not self._defaults.get(name, ...)}
+        unknown = [name for name in stored if name not in self._names and name not in by_hand]
+        if keep_leftovers:
+            leftovers = [word for name in unknown for word in self._as_flag(name, stored[name])] + leftovers
+        else:
+            problems += [self._unknown_key(name, path) for name in unknown] + self._unknown_flags(leftovers)
+        instances = self._build(flagged | stored | typed, problems)
+        return (*instances, *([namespace] if vars(namespace) else []), *([leftovers] if keep_leftovers else []))
+
+    def _build(self, given: Mapping[str, Any], problems: list[str]) -> tuple[Any, ...]:
+        """Every value is checked before the first dataclass is built, since building one may import Paddle."""
+        readings = {cls: _read_fields(describe(cls).values(), given) for cls in self.dataclass_types}
+        reject([*problems, *(problem for _, found in readings.values() for problem in found)])
+        with noting():
+            return tuple(cls(**readings[cls][0]) for cls in self.dataclass_types)
+
+    def _renamed(self, settings: Mapping[Any, Any]) -> tuple[dict[str, Any], list[str]]:
+        values: dict[str, Any] = {}
+        problems = []
+        for key, value in settings.items():
+            name = own_name(str(key), self._names) or str(key)
+            if values.setdefault(name, value) is not value and values[name] != value:
+                problems.append(f"{name} is set twice, under two of its names, to different values. Keep one.")
+        # Editors read this key, to find the schema.
+        values.pop("$schema", None)
+        return values, problems
+
+    def _as_flag(self, name: str, value: Any) -> list[str]:
+        """A setting from a file, in the words that a flag would give it."""
+        action = next((action for action in self._actions if action.dest == name and action.option_strings), None)
+        flag = action.option_strings[0] if action else f"--{name}"
+        if action and action.nargs == 0:
+            return [flag] if (getattr(value, "value", value) == action.const) else []
+        return [] if value is None else [flag, *map(str, value if isinstance(value, list) else [value])]
+
+    def _unknown_key(self, name: str, path: files.PathLike | None) -> str:
+        where = f"{path}: " if path else ""
+        return f"{where}{name[:100]} is not a known setting.{suggestion(name, self._names)}"
+
+    def _unknown_flags(self, leftovers: Sequence[str]) -> list[str]:
+        """The words after an unknown flag are not quoted, as one may be a secret."""
+        flags = [word.partition("=")[0] for word in leftovers if word.startswith("--")]
+        known = [flag[2:] for action in self._actions for flag in action.option_strings]
+        problems = [f"{flag} is not a known flag.{suggestion(flag[2:], known)}" for flag in flags]
+        if leftovers and not leftovers[0].startswith("--"):
+            word = without_logins(leftovers[0].partition("=")[0])
+            problems.append(f"{word!r} belongs to no flag. Write --NAME VALUE, after the config file if there is one.")
+        return problems
+
+
+def _read_fields(fields: Iterable[Field], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    values, problems = {}, []
+    for field in fields:
+        try:
+            if field.name in given:
+                values[field.name] = field.read(given[field.name])
+            elif field.is_required or field.metadata.get("required"):
+                raise UserError(f"{field.name} is required. Give it in the config file, or as --{field.name}.")
+        except UserError as error:
+            problems.append(str(error))
+            values[field.name] = field.stand_in()
+    return values, problems
+
+
+def _words_in(path: str) -> list[str]:
+    try:
+        return shlex.split(files.read_text(path), comments=True)
+    except UserError:
+        raise
+    except ValueError as error:
+        raise ArgumentsError([f"{path}: {error}."]) from None

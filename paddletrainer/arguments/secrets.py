@@ -1,0 +1,35 @@
+"""Keeping secrets out of everything that is printed or saved."""
+
+import re
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+MASK = "<hidden>"
+
+_SECRET_NAME = re.compile(r"(^|_)(token|api_?key|access_key|secret|secret_key|password|credentials?)$", re.IGNORECASE)
+_VOCABULARY_TOKEN = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|special)_token$")
+_LOGIN_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+
+
+def is_secret(name: str) -> bool:
+    """Whether a field holds a secret. Judged by its name, so that users' own fields are covered too."""
+    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY_TOKEN.search(name)
+
+
+def without_logins(text: str) -> str:
+    """`text` with the user and password of each address masked."""
+    return _LOGIN_IN_ADDRESS.sub(MASK, text)
+
+
+def plain(value: Any, name: str = "") -> Any:
+    """The value of the field `name` as JSON can hold it, with its secrets masked."""
+    if isinstance(value, Enum):
+        return plain(value.value, name)
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item, name) for item in value]
+    return MASK if value and is_secret(name) else without_logins(str(value))

@@ -1,0 +1,88 @@
+"""The base of every dataclass of arguments."""
+
+import dataclasses
+import inspect
+import json
+from abc import ABCMeta
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from paddletrainer.arguments.fields import Field, Support, describe
+from paddletrainer.arguments.findings import add_new, noting, reject, unbuilt_warning
+from paddletrainer.arguments.names import aliases
+from paddletrainer.arguments.secrets import plain
+from paddletrainer.errors import UserError
+
+__all__ = ["Settings"]
+
+_UNUSED = (Support.INERT, Support.MEMORY_SAVER)
+
+
+class _TakesRenames(ABCMeta):
+    """Each `@dataclass` subclass gets a new `__init__`, so only its class's call can rename keywords for them all."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        for alias, name in aliases(describe(cls)).items():
+            if alias in kwargs:
+                value = kwargs.pop(alias)
+                if kwargs.setdefault(name, value) != value:
+                    reject([f"{alias} is another name of {name}, and they are set to different values. Keep one."])
+        with noting():
+            return super().__call__(*args, **kwargs)
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+@dataclass(repr=False)
+class Settings(metaclass=_TakesRenames):
+    """Converts and checks the declared fields of a dataclass as it is built, and writes them out without secrets."""
+
+    def __post_init__(self) -> None:
+        declared = [field for field in describe(type(self)).values() if field.declaration]
+        problems = [problem for field in declared for problem in self._read(field)]
+        self.fill_in()
+        reject([*problems, *self.find_problems()])
+        changed = [field for field in declared if field.support in _UNUSED and self._is_set(field)]
+        with noting() as findings:
+            add_new(findings.inert, (field.name for field in changed if field.support is Support.INERT))
+            unbuilt = (field.name for field in changed if field.support is Support.MEMORY_SAVER)
+            add_new(findings.warnings, map(unbuilt_warning, unbuilt))
+
+    def fill_in(self) -> None:
+        """Give values to the fields that follow from others. Doing so again must change nothing."""
+
+    def find_problems(self) -> Iterator[str]:
+        """A sentence for each set of fields that do not go together."""
+        yield from ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain data, with secrets masked."""
+        return {field.name: plain(getattr(self, field.name, None), field.name) for field in dataclasses.fields(self)}
+
+    def to_json_string(self) -> str:
+        """The fields as a JSON object that the parser reads back, with secrets masked."""
+        return json.dumps(self.to_dict(), indent=2)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # `@dataclass` would write a `__repr__` that shows secrets, but it keeps one that the class already has.
+        if "__repr__" not in vars(cls):
+            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
+
+    def _read(self, field: Field) -> Iterator[str]:
+        try:
+            value = field.read(getattr(self, field.name))
+        except UserError as error:
+            yield str(error)
+            value = field.stand_in()
+        setattr(self, field.name, value)
+
+    def _is_set(self, field: Field) -> bool:
+        return field.is_set(getattr(self, field.name))

@@ -1,0 +1,1 @@
+"""The fields of `TrainingArguments`, one dataclass to a topic."""

@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+from paddletrainer.arguments.enums import ShardingOption
+from paddletrainer.arguments.fields import inert, setting
+from paddletrainer.arguments.options import option_words, read_sharding
+
+
+def _options(field: str, help: str = "Option words, which only tune speed.") -> str:
+    return setting("", help, read=option_words(field))
+
+
+@dataclass
+class ParallelArguments:
+    """Parallel layout."""
+
+    sharding: list[ShardingOption] = setting(
+        "",
+        "What the sharding group divides: stage1 the optimizer's state, stage2 also gradients, stage3 also weights. "
+        "The further word offload is not built.",
+        read=read_sharding,
+    )
+    sharding_parallel_degree: int = setting(-1, "Processes in a sharding group. Unset, it takes all that are left.")
+    sharding_degree: int = setting(-1, "An older name of sharding_parallel_degree. The larger one counts.")
+    tensor_parallel_degree: int = setting(-1, "Processes among which each layer's matrices are divided.")
+    sequence_parallel: bool = setting(False, "Under tensor parallel, also divide activations along the sequence.")
+    pipeline_parallel_degree: int = setting(-1, "Pipeline stages.")
+    virtual_pp_degree: int = setting(1, "Parts of the model on each stage. Above 1, the schedule is interleaved.")
+    hybrid_parallel_topo_order: str = setting(
+        None,
+        "Which of the two axes changes more slowly with the rank. Unset, it is pp_first.",
+        choices=("pp_first", "sharding_first"),
+    )
+    local_rank: int = setting(-1, "This process's index on its machine, or -1 if it runs alone. The launcher sets it.")
+    data_parallel_config: str = _options("data_parallel_config")
+    sequence_parallel_config: str = _options("sequence_parallel_config")
+    tensor_parallel_config: str = _options("tensor_parallel_config")
+    pipeline_parallel_config: str = _options(
+        "pipeline_parallel_config",
+        "Option words. enable_release_grads sets release_grads, and enable_timer clears skip_profile_timer.",
+    )
+    sharding_parallel_config: str = _options(
+        "sharding_parallel_config", "Option words. enable_release_grads sets release_grads."
+    )
+    ddp_find_unused_parameters: bool | None = inert(None, "Unused parameters are always allowed.")
+    sharding_comm_buffer_size_MB: int = inert(-1, "The size of the buffers in which gradients are sent.")
+    fuse_sequence_parallel_allreduce: bool = inert(False, "How sequence parallel sends its gradients.")
+    split_norm_comm: bool = inert(False, "How the gradient norm is summed over ranks.")
