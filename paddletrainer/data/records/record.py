@@ -1,0 +1,76 @@
+"""One row of a data file."""
+
+import json
+import reprlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paddletrainer.errors import UserError
+
+
+def field_name(written: str) -> str:
+    """A key or a column's header as it is compared: `Input IDs` is `input_ids`."""
+    return "_".join(written.lower().replace("-", " ").split())
+
+
+@dataclass(frozen=True)
+class Record:
+    """The fields of a row, by `field_name` and without nulls, and where the row stands."""
+
+    fields: dict[str, Any]
+    file: Path
+    line: int
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[str, Any]], columns: Collection[str], file: Path, line: int) -> "Record":
+        record = cls({}, file, line)
+        for written, value in pairs:
+            name = field_name(written)
+            if name in record.fields and name in columns:
+                raise record.error(f"the field {name!r} is there twice. Keep one.")
+            if value is not None:
+                record.fields[name] = value
+        return record
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {'row' if self.file.suffix.lower() == '.parquet' else 'line'} {self.line}"
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.place}: {problem}")
+
+    def require(self, name: str) -> Any:
+        if name not in self.fields:
+            raise self.error(f"the row has no {name!r}. Its fields are {reprlib.repr(list(self.fields))}.")
+        return self.fields[name]
+
+    def text(self, name: str, default: str | None = None) -> str:
+        """A field that holds text. It is required unless it has a default."""
+        return self.as_text(self.require(name) if default is None else self.fields.get(name, default), name)
+
+    def texts(self, name: str) -> list[str]:
+        """A field that holds a list of texts, or one text."""
+        value = self.require(name)
+        return [self.as_text(item, name) for item in (value if isinstance(value, list) else [value])]
+
+    def items(self, name: str) -> list[Any]:
+        """A field that holds a list. A table's cell holds it as JSON."""
+        value = self.require(name)
+        try:
+            items = json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            items = None
+        if not isinstance(items, list):
+            raise self.error(f"{name!r} must be a JSON list, but is {reprlib.repr(value)}.")
+        return items
+
+    def as_text(self, value: Any, name: str) -> str:
+        if not isinstance(value, str):
+            raise self.error(f"{name!r} must be text in quotes, but is {reprlib.repr(value)}.")
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise self.error(f"{name!r} holds {value[error.start]!r}, half of a character. Remove it.") from None
+        return value

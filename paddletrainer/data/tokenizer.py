@@ -1,0 +1,135 @@
+"""A model folder's tokenizer, read by the `tokenizers` library. Nothing in the folder is run as code."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tokenizers
+
+from paddletrainer.data.chat import ChatTemplate, Message
+from paddletrainer.data.tokenizer_files import has_tokenizer, read_backend, read_chat_template, read_settings
+from paddletrainer.errors import UserError
+
+__all__ = ["Tokenizer", "has_tokenizer"]
+
+SelfTokenizer = TypeVar("SelfTokenizer", bound="Tokenizer")
+
+
+class Tokenizer:
+    """Text to token ids and back. `settings` are those of `tokenizer_config.json`, such as `eos_token`."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, **settings: Any) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self.backend = backend
+        self.chat_template = settings.pop("chat_template", None)
+        self.padding_side: str = settings.get("padding_side", "right")
+        self.bos_token: str | None = settings.get("bos_token")
+        self.eos_token: str | None = settings.get("eos_token")
+        self.pad_token: str | None = settings.get("pad_token")
+        self._settings = settings
+
+    @classmethod
+    def from_pretrained(cls: type[SelfTokenizer], folder: str | Path) -> SelfTokenizer:
+        folder = Path(folder).expanduser()
+        backend = read_backend(folder)
+        return cls(backend, **{**read_settings(folder, backend), "chat_template": read_chat_template(folder)})
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write the files that this class and transformers read."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        settings = json.dumps(self._current_settings(), indent=2, ensure_ascii=False)
+        (folder / "tokenizer_config.json").write_text(settings + "\n", encoding="utf-8")
+
+    def __len__(self) -> int:
+        return self.backend.get_vocab_size()
+
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> dict[str, Any]:
+        """`input_ids` and `attention_mask` of one text or of several, as lists."""
+        if isinstance(text, str):
+            return {key: rows[0] for key, rows in self([text], add_special_tokens).items()}
+        rows = self.encode_batch(text, add_special_tokens)
+        return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        """Encode on all cores."""
+        return [row.ids for row in self.backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)]
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        return self.backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
+
+    def apply_chat_template(
+        self, messages: Sequence[Message], add_generation_prompt: bool = False, tokenize: bool = True, **variables: Any
+    ) -> Any:
+        """The ids of a conversation, or its text. The template alone decides which special tokens it gets."""
+        text = self.chat.render(messages, add_generation_prompt, **variables)
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self._id_of(self.bos_token)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._id_of(self.eos_token)
+
+    @property
+    def pad_token_id(self) -> int | None:
+        """The id of the pad token, or else of EOS: padding is masked by position, so any id serves."""
+        return self._id_of(self.pad_token or self.eos_token)
+
+    @cached_property
+    def leading_ids(self) -> list[int]:
+        """The special tokens that `encode` puts before a text: BOS, or none."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template's source."""
+        return self._chat_template
+
+    @chat_template.setter
+    def chat_template(self, source: str | None) -> None:
+        self._chat_template = source
+        self._chat: ChatTemplate | None = None
+
+    @property
+    def chat(self) -> ChatTemplate:
+        if self._chat is None:
+            if not self.chat_template:
+                raise UserError(
+                    "messages need a chat template, and the tokenizer has none. Take a model that is tuned for "
+                    "chat, or set chat_template to a template's file or to such a model's folder."
+                )
+            names = {key: value for key, value in self._current_settings().items() if key.endswith("_token") and value}
+            added = [token.content for token in self.backend.get_added_tokens_decoder().values()]
+            self._chat = ChatTemplate(self.chat_template, names, [token for token in added if token.strip()])
+        return self._chat
+
+    def fingerprint(self) -> str:
+        """Changes whenever the ids of some text could."""
+        everything = [tokenizers.__version__, self.backend.to_str(), self._current_settings()]
+        return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_chat": None}  # A compiled template cannot be sent to a worker.
+
+    def _current_settings(self) -> Mapping[str, Any]:
+        names = ("bos_token", "eos_token", "pad_token", "padding_side", "chat_template")
+        settings = {**self._settings, **{name: getattr(self, name) for name in names}}
+        # This class makes transformers take tokenizer.json as it is, and so tokenize as training did.
+        return {key: value for key, value in settings.items() if value is not None} | {
+            "tokenizer_class": "PreTrainedTokenizerFast"
+        }
+
+    def _id_of(self, token: str | None) -> int | None:
+        return None if token is None else self.backend.token_to_id(token)
