@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddletrainer.distributed import wire
+from paddletrainer.distributed import lifeline, wire
 
 __all__ = ["Group"]
 
@@ -31,18 +31,18 @@ class Group:
 
     def sum_(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """Sum over the members, in place and unseen by autograd."""
-        if self.native:
+        if self.native and 0 not in tensor.shape:
             dist.all_reduce(tensor, dist.ReduceOp.SUM, self.native)
         return tensor
 
     def max_(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """The largest value of any member, element by element, in place and unseen by autograd."""
-        if self.native:
+        if self.native and 0 not in tensor.shape:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.native)
         return tensor
 
     def broadcast_(self, tensor: paddle.Tensor, source: int = 0) -> paddle.Tensor:
-        if self.native:
+        if self.native and 0 not in tensor.shape:
             dist.broadcast(tensor, self.native.ranks[source], self.native)
         return tensor
 
@@ -66,17 +66,20 @@ class Group:
             return value
         sending = self.rank == source
         data = wire.encode(value) if sending else b""
-        size = self.broadcast_(paddle.to_tensor([len(data)]), source).item()
+        with lifeline.waiting():
+            size = self.broadcast_(paddle.to_tensor([len(data)]), source).item()
         buffer = paddle.to_tensor(np.frombuffer(data, np.uint8)) if sending else paddle.empty([size], "uint8")
         self.broadcast_(buffer, source)
         return value if sending else wire.decode(buffer.numpy().tobytes())
 
     def barrier(self) -> None:
         if self.native:
-            dist.barrier(self.native)
+            with lifeline.waiting():
+                dist.barrier(self.native)
 
     def _gather_rows(self, row: np.ndarray) -> np.ndarray:
         mine = paddle.to_tensor(row)
         rows = paddle.empty([self.size * row.size], mine.dtype)
-        dist.stream.all_gather(rows, mine, self.native)
-        return rows.numpy().reshape(self.size, row.size)
+        with lifeline.waiting():
+            dist.stream.all_gather(rows, mine, self.native)
+            return rows.numpy().reshape(self.size, row.size)

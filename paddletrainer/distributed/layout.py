@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from paddletrainer import logs
 from paddletrainer.errors import UserError
 
-__all__ = ["ORDERS", "Launch", "Layout", "divisors", "launched"]
+__all__ = ["LOOPBACK", "ORDERS", "Launch", "Layout", "divisors", "launched"]
 
+LOOPBACK = "127.0.0.1"
 ORDERS = ("pp_first", "sharding_first")
 
 
@@ -19,6 +20,8 @@ class Launch:
     rank: int = 0
     local_rank: int = 0
     local_processes: int = 1
+    #: The address at which the other processes reach this one: loopback, unless the job spans machines.
+    host: str = LOOPBACK
 
 
 def launched() -> Launch:
@@ -28,7 +31,13 @@ def launched() -> Launch:
         return Launch()
     rank = int(os.environ.get("PADDLE_TRAINER_ID", 0))
     local_rank = int(os.environ.get("PADDLE_LOCAL_RANK", os.environ.get("PADDLE_RANK_IN_NODE", rank)))
-    return Launch(processes, rank, local_rank, int(os.environ.get("PADDLE_LOCAL_SIZE", processes)))
+    return Launch(processes, rank, local_rank, int(os.environ.get("PADDLE_LOCAL_SIZE", processes)), _host())
+
+
+def _host() -> str:
+    hosts = {endpoint.partition(":")[0] for endpoint in os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")}
+    own = os.environ.get("PADDLE_CURRENT_ENDPOINT", LOOPBACK).partition(":")[0]
+    return LOOPBACK if hosts == {own} or own.startswith("127.") else own
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from paddle.distributed.fleet.layers.mpu.random import MODEL_PARALLEL_RNG, get_r
 
 from paddletrainer.distributed import topology
 
-__all__ = ["RandomState", "capture", "preserved", "restore", "set_seed"]
+__all__ = ["RandomState", "capture", "local_dropout", "preserved", "restore", "set_seed"]
 
 
 def set_seed(seed: int = 1234, topo: Any = None) -> None:
@@ -39,6 +39,13 @@ def set_seed(seed: int = 1234, topo: Any = None) -> None:
 def _derived(seed: int, stream: int, position: int) -> int:
     """Hashed, not added: with seed + rank, runs of neighbouring seeds would share their masks."""
     return int(np.random.SeedSequence([seed, stream, position]).generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+def local_dropout() -> contextlib.AbstractContextManager[None]:
+    """Draws inside differ by tensor rank, as they must for activations that are split over that group."""
+    if topology.current().tensor.size == 1:
+        return contextlib.nullcontext()
+    return get_rng_state_tracker().rng_state(MODEL_PARALLEL_RNG)
 
 
 @dataclass(frozen=True)

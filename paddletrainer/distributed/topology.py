@@ -1,5 +1,6 @@
 """Starts fleet for a layout, and gives this process a group for each axis."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.base import topology as fleet_topology
 
+from paddletrainer.distributed import lifeline
 from paddletrainer.distributed.group import Group
 from paddletrainer.distributed.layout import Layout, launched
 
@@ -42,6 +44,8 @@ class Topology:
 
 
 _current = Topology()
+#: Each grid that has been connected, with fleet's state for it. Paddle never frees a group, so they are reused.
+_grids: dict[tuple[Any, ...], tuple[Topology, dict[str, Any]]] = {}
 
 
 def current() -> Topology:
@@ -54,15 +58,15 @@ def start(layout: Layout, device: str) -> Topology:
     global _current
     if layout.processes == 1:
         _current = Topology(layout)
-    elif _grid(layout) == _grid(_current.layout):
-        _current = replace(_current, layout=layout)
-    else:
-        _current = _connect(layout, device)
+        return _current
+    grid = layout.data, layout.sharding, layout.tensor, layout.pipeline, layout.order
+    if grid not in _grids:
+        _grids[grid] = _connect(layout, device), dict(vars(fleet.fleet))
+    connected, fleet_state = _grids[grid]
+    vars(fleet.fleet).update(fleet_state)
+    fleet_topology._HYBRID_PARALLEL_GROUP = connected.hcg
+    _current = replace(connected, layout=layout)
     return _current
-
-
-def _grid(layout: Layout) -> tuple[int, int, int, int, str]:
-    return layout.data, layout.sharding, layout.tensor, layout.pipeline, layout.order
 
 
 def _connect(layout: Layout, device: str) -> Topology:
@@ -71,12 +75,14 @@ def _connect(layout: Layout, device: str) -> Topology:
 
         cpu_adapter.install()
     hcg = _start_fleet(layout)
+    world = Group(paddle.distributed.get_group())
+    lifeline.start(world.rank, world.size, world.broadcast_object)
     data, sharding = Group(hcg.get_data_parallel_group()), Group(hcg.get_sharding_parallel_group())
     tensor, pipeline = Group(hcg.get_model_parallel_group()), Group(hcg.get_pipe_parallel_group())
     return Topology(
         layout=layout,
         local_rank=launched().local_rank,
-        world=Group(paddle.distributed.get_group()),
+        world=world,
         data=data,
         sharding=sharding,
         tensor=tensor,
@@ -100,7 +106,9 @@ def _start_fleet(layout: Layout) -> Any:
     strategy.tensor_parallel_configs = {"tensor_init_seed": 1234}
     users_state = paddle.get_rng_state()
     fleet_topology._HYBRID_PARALLEL_GROUP = None  # or it keeps the groups of an earlier layout
-    fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Current global rank")  # fleet's own call on a group of one
+        fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     paddle.set_rng_state(users_state)
     return fleet.get_hybrid_communicate_group()
 

@@ -1,0 +1,19 @@
+"""Lets fleet's own hybrid-parallel code run on CPU processes. It is never installed on a GPU.
+
+Only transport, kernels and device checks are filled in. Schedules and sharding stay fleet's, so what a run shows
+here holds for the code that runs on GPUs.
+"""
+
+import functools
+
+from paddletrainer.distributed.cpu_adapter import devices, kernels, transport
+
+__all__ = ["install"]
+
+
+@functools.cache
+def install() -> None:
+    """Patch Paddle in this process, before fleet starts. Repeated calls do nothing."""
+    transport.install()
+    kernels.install()
+    devices.install()

@@ -1,0 +1,45 @@
+"""Trading memory for time: a block's activations are dropped, and computed again in the backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.utils import recompute as fleet_recompute
+
+__all__ = ["recompute"]
+
+
+def recompute(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, keeping only the arguments. The second run has the first one's random state and casts.
+
+    Tensors that need a gradient are passed as arguments of their own, not inside containers. The function's
+    weights get their gradients even if no argument needs one, as after a frozen embedding.
+    """
+    arguments = list(args)
+    tracked = [index for index, value in enumerate(args) if _is_float(value) and not value.stop_gradient]
+    if not tracked and not _is_frozen(function):
+        # Autograd only comes back to a block that has an input with a gradient.
+        tracked = [index for index, value in enumerate(args) if _is_float(value)][:1]
+        for index in tracked:
+            arguments[index] = args[index].detach()
+            arguments[index].stop_gradient = False
+    if not tracked or not paddle.is_grad_enabled():
+        return function(*args)
+    # Held apart from the tracked tensors, so that the closure does not keep those alive.
+    others = [None if index in tracked else value for index, value in enumerate(args)]
+
+    def run(*tensors: paddle.Tensor) -> Any:
+        given = dict(zip(tracked, tensors, strict=True))
+        return function(*(given.get(index, value) for index, value in enumerate(others)))
+
+    return fleet_recompute(run, *(arguments[index] for index in tracked))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, paddle.Tensor) and value.is_floating_point()
+
+
+def _is_frozen(function: Callable[..., Any]) -> bool:
+    """Whether `function` is a layer, or a layer's method, that has nothing to train."""
+    layer = getattr(function, "__self__", function)
+    return isinstance(layer, paddle.nn.Layer) and all(parameter.stop_gradient for parameter in layer.parameters())
