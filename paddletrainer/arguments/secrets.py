@@ -1,7 +1,8 @@
 """Keeping secrets out of everything that is printed or saved."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -20,6 +21,19 @@ def is_secret(name: str) -> bool:
 def without_logins(text: str) -> str:
     """`text` with the user and password of each address masked."""
     return _LOGIN_IN_ADDRESS.sub(MASK, text)
+
+
+def scrubbed(text: str, settings: Mapping[str, Any]) -> str:
+    """A library's message, with each secret of `settings` and of the environment masked."""
+    for name, value in (*settings.items(), *os.environ.items()):
+        if value and isinstance(value, str) and is_secret(name):
+            text = text.replace(value, MASK)
+    return without_logins(text)
+
+
+def holds_secret(argv: Iterable[str]) -> bool:
+    """Whether a command line has a secret in it."""
+    return any(is_secret(word.lstrip("-").partition("=")[0]) or without_logins(word) != word for word in argv)
 
 
 def plain(value: Any, name: str = "") -> Any:

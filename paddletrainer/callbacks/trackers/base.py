@@ -1,0 +1,127 @@
+"""What all trackers share: when they open and close, and that their failures never end a run."""
+
+import functools
+import importlib.util
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from paddletrainer import logs
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.arguments.options import TRACKER_PACKAGES
+from paddletrainer.arguments.secrets import scrubbed
+from paddletrainer.callbacks.base import TrainerCallback
+from paddletrainer.errors import UserError
+from paddletrainer.state import TrainerControl, TrainerState
+
+# A server that is down can take minutes to fail, so a tracker is not tried for ever.
+_MOST_FAILURES_IN_A_ROW = 3
+_EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
+_Callback = TypeVar("_Callback")
+
+
+def rewrite_logs(d: Mapping[str, Any]) -> dict[str, Any]:
+    """Group the keys for a dashboard: `eval_x` is `eval/x`, `test_x` is `test/x`, and any other `x` is `train/x`."""
+    return {
+        key.replace("_", "/", 1) if key.startswith(("eval_", "test_")) else f"train/{key}": value
+        for key, value in d.items()
+    }
+
+
+def scalars(values: Mapping[str, Any]) -> dict[str, float]:
+    """The logs that are single numbers, under their names for a dashboard."""
+    plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}
+    return rewrite_logs({key: float(value) for key, value in plain.items() if isinstance(value, int | float)})
+
+
+def shielded(callback: _Callback) -> _Callback:
+    """Turn each exception in the events of `callback`, overridden ones included, into a warning."""
+    for event in _EVENTS:
+        inherited = getattr(TrainerCallback, event)
+        if getattr(type(callback), event, inherited) is not inherited and event not in vars(callback):
+            setattr(callback, event, _shield(getattr(callback, event), type(callback).__name__))
+    return callback
+
+
+def _shield(event: Callable[..., Any], name: str) -> Callable[..., Any]:
+    failures = 0
+
+    @functools.wraps(event)
+    def call(args: TrainingArguments, *others: Any, **kwargs: Any) -> Any:
+        nonlocal failures
+        if failures >= _MOST_FAILURES_IN_A_ROW:
+            return None
+        # Trackers draw names and ids from `random`, which must not change the run.
+        users_state = random.getstate()
+        try:
+            result = event(args, *others, **kwargs)
+        except Exception as error:
+            failures += 1
+            outcome = "It is given up" if failures == _MOST_FAILURES_IN_A_ROW else "Training goes on"
+            logs.warn_once(scrubbed(f"{name} failed: {type(error).__name__}: {error}. {outcome}.", vars(args)))
+            return None
+        finally:
+            random.setstate(users_state)
+        failures = 0
+        return result
+
+    return call
+
+
+class Tracker(TrainerCallback):
+    """Sends the first process's logs somewhere. A subclass says how to open, write and close."""
+
+    #: The name in `report_to`, and of the extra that installs it.
+    name: ClassVar[str] = ""
+    _is_training = False
+
+    def __init__(self) -> None:
+        if problem := self.missing_package():
+            raise UserError(problem)
+        shielded(self)
+
+    @classmethod
+    def missing_package(cls) -> str | None:
+        package = TRACKER_PACKAGES.get(cls.name)
+        if package is None or importlib.util.find_spec(package):
+            return None
+        return (
+            f"report_to names {cls.name}, but the package {package} is not installed. "
+            f'Run pip install "paddletrainer[{cls.name}]", or remove it from report_to.'
+        )
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._is_training = True
+        if state.is_world_process_zero:
+            self._begin(args, state)
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if state.is_world_process_zero and logs:
+            self._write(args, state.global_step, logs)
+            if not self._is_training:
+                self._end()
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._is_training = False
+        if state.is_world_process_zero:
+            self._end()
+
+    def _begin(self, args: TrainingArguments, state: TrainerState) -> None:
+        """Start a curve or, if `state.global_step` is above 0, go on with one from there."""
+
+    def _write(self, args: TrainingArguments, step: int, logs: Mapping[str, Any]) -> None:
+        """Record one log. Evaluations also come before `_begin` and after `_end`."""
+
+    def _end(self) -> None:
+        """Make all that was written last."""
