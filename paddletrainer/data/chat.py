@@ -43,20 +43,22 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid jinja2 at its line {error.lineno}: {error}") from None
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = False, **variables: Any) -> str:
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], add_generation_prompt: bool = False
+    ) -> str:
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
             return self._template.render({"tools": None, **self._variables, **variables, **given})
         except Exception as error:  # A template is a foreign program, and can fail in any way.
             raise UserError(f"the chat template rejects these messages: {error}") from None
 
-    def render_replies(self, messages: Sequence[Message], **variables: Any) -> tuple[str, list[range]]:
+    def render_replies(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> tuple[str, list[range]]:
         """The text, and for each message of the assistant the characters of its reply and its end marker.
 
         The places come from marks put into a second rendering. So they hold for templates that rewrite earlier
         turns, and for messages that quote each other or the template's own tokens.
         """
-        text = self.render(messages, **variables)
+        text = self.render(messages, variables)
         ends = self._content_ends(messages, text, variables)
         limits = _next_known(ends, len(text))
         replies, position = [], 0
@@ -71,8 +73,8 @@ class ChatTemplate:
                 position = end
         return text, replies
 
-    def _content_ends(self, messages: Sequence[Message], text: str, variables: dict[str, Any]) -> list[int | None]:
-        pieces = _MARK.split(self.render([_marked(*item) for item in enumerate(messages)], **variables))
+    def _content_ends(self, messages: Sequence[Message], text: str, variables: Mapping[str, Any]) -> list[int | None]:
+        pieces = _MARK.split(self.render([_marked(*item) for item in enumerate(messages)], variables))
         if "".join(pieces[::2]) != text:
             raise _replies_not_found()
         ends: list[int | None] = [None] * len(messages)
@@ -106,7 +108,7 @@ class ChatTemplate:
     def _probe(self, roles: list[str], add_generation_prompt: bool = False) -> list[str]:
         """What the template writes before, between and after messages of these roles."""
         messages = [{"role": role, "content": _MARK_OPEN} for role in roles]
-        pieces = self.render(messages, add_generation_prompt).split(_MARK_OPEN)
+        pieces = self.render(messages, {}, add_generation_prompt).split(_MARK_OPEN)
         if len(pieces) != len(roles) + 1:
             raise _replies_not_found()
         return pieces

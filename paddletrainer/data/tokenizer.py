@@ -70,7 +70,7 @@ class Tokenizer:
         self, messages: Sequence[Message], add_generation_prompt: bool = False, tokenize: bool = True, **variables: Any
     ) -> Any:
         """The ids of a conversation, or its text. The template alone decides which special tokens it gets."""
-        text = self.chat.render(messages, add_generation_prompt, **variables)
+        text = self.chat.render(messages, variables, add_generation_prompt)
         return self.encode(text, add_special_tokens=False) if tokenize else text
 
     @property

@@ -2,7 +2,8 @@
 
 import json
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,14 @@ class Record:
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.place}: {problem}")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Put this row's place before the errors of code that does not know it."""
+        try:
+            yield
+        except UserError as error:
+            raise self.error(str(error)) from None
 
     def require(self, name: str) -> Any:
         if name not in self.fields:

@@ -1,0 +1,52 @@
+"""Several examples in one row. Their positions restart, which keeps them from seeing each other."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from paddletrainer.data.tuning.example import Example
+
+_POOL = 500
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Rows of at most `length`, or of one example each if that is None."""
+
+    length: int | None = None
+    greedy: bool = False
+
+    def rows(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
+        if self.length is None:
+            return ([example] for example in examples)
+        return (_into_emptiest if self.greedy else _in_order)(iter(examples), self.length)
+
+
+def _in_order(examples: Iterator[Example], length: int) -> Iterator[list[Example]]:
+    row: list[Example] = []
+    used = 0
+    for example in examples:
+        if row and used + example.size > length:
+            yield row
+            row, used = [], 0
+        row.append(example)
+        used += example.size
+    if row:
+        yield row
+
+
+def _into_emptiest(examples: Iterator[Example], length: int) -> Iterator[list[Example]]:
+    """Within a pool, each example goes into the emptiest row, or opens a new one if it does not fit there."""
+    while pool := list(islice(examples, _POOL)):
+        rows: list[list[Example]] = []
+        fill: list[tuple[int, int]] = []
+        for example in pool:
+            if fill and fill[0][0] + example.size <= length:
+                used, index = heapq.heappop(fill)
+            else:
+                used, index = 0, len(rows)
+                rows.append([])
+            rows[index].append(example)
+            heapq.heappush(fill, (used + example.size, index))
+        yield from rows

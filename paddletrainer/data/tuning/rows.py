@@ -1,0 +1,67 @@
+"""Tokenized rows on disk. They are written one at a time and read through a map, so memory does not grow with them."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddletrainer.data.tuning.counts import Counts
+from paddletrainer.data.tuning.example import IGNORED, Example
+
+_COLUMNS = {"input_ids": 0, "labels": IGNORED, "position_ids": 0}  # Each with what pads it.
+_TOKENS, _OFFSETS, _COUNTS = "tokens.bin", "offsets.bin", "counts.json"
+_TOKEN_TYPE, _OFFSET_TYPE = "<i4", "<i8"
+
+
+class MappedRows:
+    """A data set of `input_ids`, `labels` and `position_ids`. Opening a folder that is not whole is a ValueError."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.counts = Counts(**json.loads((folder / _COUNTS).read_bytes()))
+        self._offsets = np.memmap(folder / _OFFSETS, _OFFSET_TYPE, "r", shape=self.counts.packed_rows + 1)
+        self._tokens = np.memmap(folder / _TOKENS, _TOKEN_TYPE, "r", shape=(self.counts.tokens, len(_COLUMNS)))
+
+    def __len__(self) -> int:
+        return self.counts.packed_rows
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        index = range(len(self))[index]
+        tokens = self._tokens[self._offsets[index] : self._offsets[index + 1]]
+        return dict(zip(_COLUMNS, np.array(tokens.T, np.int64), strict=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.folder,)  # A worker maps the files again, and is sent no copy of them.
+
+
+def write_rows(folder: Path, rows: Iterable[list[Example]], counts: Counts) -> None:
+    """Write the rows, and then the counts, which the caller may still be filling while it yields rows."""
+    with open(folder / _TOKENS, "wb") as tokens, open(folder / _OFFSETS, "wb") as offsets:
+        end = 0
+        offsets.write(np.array(end, _OFFSET_TYPE).tobytes())
+        for row in rows:
+            start = end
+            for input_ids, labels in (sample for example in row for sample in example.samples):
+                tokens.write(np.array([input_ids, labels, range(len(labels))], _TOKEN_TYPE).T.tobytes())
+                end += len(labels)
+            offsets.write(np.array(end, _OFFSET_TYPE).tobytes())
+            counts.packed_rows += 1
+            counts.longest_row = max(counts.longest_row, end - start)
+        for stream in (tokens, offsets):
+            stream.flush()
+            os.fsync(stream.fileno())
+    (folder / _COUNTS).write_text(json.dumps(asdict(counts)), encoding="utf-8")
+
+
+def pad_rows(rows: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """A batch. Padding is masked by its position, so it does not matter which id it has."""
+    lengths = np.array([len(row["input_ids"]) for row in rows])
+    is_real = np.arange(lengths.max()) < lengths[:, None]
+    batch = {name: np.full(is_real.shape, fill, np.int64) for name, fill in _COLUMNS.items()}
+    for name, column in batch.items():
+        column[is_real] = np.concatenate([row[name] for row in rows])
+    return {**batch, "attention_mask": is_real.astype(np.int64)}
