@@ -4,8 +4,6 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from paddletrainer import logs
-
 # Tests run side by side and fork ranks, so each process keeps to one thread.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tolerances are for true float32.
@@ -19,6 +17,8 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
+    from paddletrainer import logs
+
     logs._warned.clear()
 
 

@@ -1,0 +1,1 @@
+"""All that happens around an update: the flow of logs and saves, displays, trackers and extensions."""

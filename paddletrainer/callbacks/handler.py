@@ -1,0 +1,102 @@
+"""Calls the callbacks."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.callbacks.base import TrainerCallback
+from paddletrainer.state import TrainerControl, TrainerState
+
+__all__ = ["CallbackHandler"]
+
+
+def _event(name: str, keyword: str | None = None, clears: tuple[str, ...] = ()) -> Any:
+    """A method that clears some flags and passes the event on. Its `keyword` may also be given by position."""
+
+    def fire(
+        self: "CallbackHandler",
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        value: Any = None,
+        **kwargs: Any,
+    ) -> TrainerControl:
+        for flag in clears:
+            setattr(control, flag, False)
+        if keyword:
+            kwargs.setdefault(keyword, value)
+        return self.call_event(name, args, state, control, **kwargs)
+
+    return fire
+
+
+class CallbackHandler(TrainerCallback):
+    """Passes each event to `callbacks`, in order."""
+
+    def __init__(self, callbacks: Iterable[Any], model: Any, tokenizer: Any, optimizer: Any, lr_scheduler: Any) -> None:
+        self.callbacks: list[Any] = []
+        for callback in callbacks:
+            self.add_callback(callback)
+        self.model, self.tokenizer, self.optimizer, self.lr_scheduler = model, tokenizer, optimizer, lr_scheduler
+        self.train_dataloader: Any = None
+        self.eval_dataloader: Any = None
+        self.grad_sampler: Any = None
+        self.engine: Any = None
+
+    def add_callback(self, callback: Any) -> None:
+        self.callbacks.append(callback() if isinstance(callback, type) else callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        """Remove and return the callback, or the first of that class. None if there is none."""
+        for index, held in enumerate(self.callbacks):
+            if isinstance(held, callback) if isinstance(callback, type) else held is callback:
+                return self.callbacks.pop(index)
+        return None
+
+    def remove_callback(self, callback: Any) -> None:
+        self.pop_callback(callback)
+
+    on_init_end = _event("on_init_end")
+    on_train_begin = _event("on_train_begin", clears=("should_training_stop",))
+    on_epoch_begin = _event("on_epoch_begin", clears=("should_epoch_stop",))
+    on_load_data_end = _event("on_load_data_end", "inputs")
+    on_step_begin = _event("on_step_begin", clears=("should_log", "should_evaluate", "should_save"))
+    on_substep_end = _event("on_substep_end")
+    on_optimizer_begin = _event("on_optimizer_begin", "scaler")
+    on_optimizer_end = _event("on_optimizer_end", "scaler")
+    on_step_end = _event("on_step_end")
+    on_log = _event("on_log", "logs", clears=("should_log",))
+    on_prediction_step = _event("on_prediction_step")
+    on_evaluate = _event("on_evaluate", "metrics", clears=("should_evaluate",))
+    on_save = _event("on_save", clears=("should_save",))
+    on_epoch_end = _event("on_epoch_end")
+    on_train_end = _event("on_train_end")
+
+    def call_event(
+        self, event: str, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> TrainerControl:
+        keywords = {
+            "model": self.model,
+            "tokenizer": self.tokenizer,
+            "optimizer": self.optimizer,
+            "lr_scheduler": self.lr_scheduler,
+            "train_dataloader": self.train_dataloader,
+            "eval_dataloader": self.eval_dataloader,
+            "grad_sampler": self.grad_sampler,
+            "engine": self.engine,
+            **kwargs,
+        }
+        for callback in self.callbacks.copy():  # a callback may add or remove others
+            method = getattr(callback, event, None)
+            if method is not None and (result := method(args, state, control, **keywords)) is not None:
+                control = result
+        return control
+
+    @contextmanager
+    def while_evaluating(self, engine: Any) -> Iterator[None]:
+        with ExitStack() as blocks:
+            for callback in self.callbacks:
+                if hasattr(callback, "while_evaluating"):  # a callback may come from PaddleNLP
+                    blocks.enter_context(callback.while_evaluating(engine))
+            yield

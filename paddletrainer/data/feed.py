@@ -1,0 +1,119 @@
+"""The training batches of this rank, epoch by epoch, from whichever loader the user has."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, has_length, set_epoch, skip
+from paddletrainer.data.order import Batching, GlobalBatchSampler
+from paddletrainer.distributed import topology
+from paddletrainer.errors import UserError
+from paddletrainer.nested import to_tensors
+from paddletrainer.state import Position
+
+__all__ = ["Feed", "shared_with_model_ranks"]
+
+
+def shared_with_model_ranks(batches: Iterator[Any], args: TrainingArguments) -> Iterator[Any]:
+    """Under `distributed_dataloader`, the batches that the first rank of this tensor-and-pipeline group reads."""
+    if not args.distributed_dataloader:
+        return batches
+    from paddletrainer.data.broadcast import broadcast_batches
+
+    return broadcast_batches(batches, topology.current())
+
+
+class Feed:
+    """`loader` is None on a rank that is sent its batches. Building a feed is collective."""
+
+    def __init__(self, loader: Any, args: TrainingArguments) -> None:
+        self._loader = adopt(loader, args.seed)
+        self._args = args
+        self._batching = Batching(
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            args.dataset_rank,
+            args.dataset_world_size,
+        )
+        self.global_batch = self._batching.global_size
+        self._live: Iterator[Any] = iter(())
+        self._read_ahead: collections.deque[Any] = collections.deque()
+        rows = topology.current().world.gather_numbers([self._rows_seen_here()]).max()
+        self._epoch_rows = None if math.isinf(rows) else int(rows)
+
+    @property
+    def updates_per_epoch(self) -> int | None:
+        return self.updates_left(Position())
+
+    def updates_left(self, position: Position) -> int | None:
+        """The updates from `position` to the end of its epoch, if the data has a length."""
+        if self._epoch_rows is None:
+            return None
+        return max(0, math.ceil((self._epoch_rows - position.rows) / self.global_batch))
+
+    def start(self, position: Position) -> Iterator[Any]:
+        """The batches from `position` to the end of its epoch."""
+        self._read_ahead.clear()
+        self._live = self._open(position)
+        return self._drain()
+
+    def close(self) -> None:
+        """Let go of the epoch's reader, and so end its workers."""
+        self._live = iter(())
+
+    def sample(self, count: int, step: int) -> list[Any]:
+        """Up to `count` training batches, without moving the position. The caller preserves the random state."""
+        loader = self._loader
+        if isinstance(loader, IndexedLoader) and has_length(loader.dataset) and not self._args.distributed_dataloader:
+            return [to_tensors(loader.fetch(rows)) for rows in self._draw(len(loader.dataset), count, step)]
+        if self._epoch_rows is None or isinstance(loader, StreamLoader):
+            # A second reader could take rows from the first, so keep these for their turn.
+            self._read_ahead.extend(itertools.islice(self._live, max(0, count - len(self._read_ahead))))
+            if self._read_ahead:
+                return list(itertools.islice(self._read_ahead, count))
+        return list(itertools.islice(shared_with_model_ranks(iter(loader or ()), self._args), count))
+
+    def _draw(self, size: int, count: int, step: int) -> list[Any]:
+        batching = self._batching
+        round_size = (self._loader.batch_size or batching.batch_size) * batching.ranks
+        generator = np.random.default_rng([self._args.seed, step])
+        rows = generator.choice(size, min(size, count * round_size), replace=False).tolist()
+        return list(Batching(round_size // batching.ranks, 1, batching.rank, batching.ranks).deal(rows))
+
+    def _drain(self) -> Iterator[Any]:
+        while True:
+            self._read_ahead.extend(itertools.islice(self._live, 0 if self._read_ahead else 1))
+            if not self._read_ahead:
+                return
+            yield self._read_ahead.popleft()
+
+    def _open(self, position: Position) -> Iterator[Any]:
+        loader = self._loader
+        if loader is None:
+            batches: Iterator[Any] = iter(())
+        elif isinstance(loader, IndexedLoader | StreamLoader):
+            batches = loader.resume(position, self._batching.round_size)
+        else:
+            for source in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "dataset", None)):
+                set_epoch(source, position.epoch)
+            batches = iter(loader)
+            skip(batches, position.rows // self._batching.round_size)
+        return shared_with_model_ranks(batches, self._args)
+
+    def _rows_seen_here(self) -> float:
+        loader = self._loader
+        if loader is None:
+            return 0
+        if not has_length(loader):
+            if self._args.max_steps <= 0:
+                raise UserError("The training data has no length, so max_steps must say when to stop. Set it above 0.")
+            return math.inf
+        sampler = getattr(loader, "batch_sampler", None)
+        if isinstance(sampler, GlobalBatchSampler) and sampler.batching.round_size == self._batching.round_size:
+            return sampler.rows
+        return len(loader) * self._batching.round_size

@@ -1,0 +1,83 @@
+"""Which rows each data rank takes, and when. One global order serves every layout."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import paddle
+
+__all__ = ["Batching", "GlobalBatchSampler"]
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a global batch is dealt out: in `accumulation` rounds, each of one micro-batch for every rank."""
+
+    batch_size: int
+    accumulation: int = 1
+    rank: int = 0
+    ranks: int = 1
+    drop_last: bool = False
+
+    @property
+    def round_size(self) -> int:
+        return self.batch_size * self.ranks
+
+    @property
+    def global_size(self) -> int:
+        return self.round_size * self.accumulation
+
+    def deal(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+        """This rank's micro-batches. A short last round is split evenly, and may leave a rank with none."""
+        for start in range(0, len(rows), self.round_size):
+            each, spare = divmod(min(self.round_size, len(rows) - start), self.ranks)
+            first = start + self.rank * each + min(self.rank, spare)
+            if size := each + (self.rank < spare):
+                yield rows[first : first + size]
+
+    def count(self, rows: int) -> int:
+        """How many micro-batches `deal` makes of so many rows."""
+        rounds, left = divmod(rows, self.round_size)
+        return rounds + (self.rank < left)
+
+    def usable(self, rows: int, is_whole_epoch: bool = True) -> int:
+        """How many rows drop_last leaves: whole global batches, or whole rounds if the epoch has not even one."""
+        if not self.drop_last:
+            return rows
+        return rows - rows % (self.round_size if is_whole_epoch and rows < self.global_size else self.global_size)
+
+
+class GlobalBatchSampler(paddle.io.BatchSampler):
+    """This rank's micro-batches of row numbers. The seed and the epoch alone fix the order; no seed keeps the rows'."""
+
+    def __init__(self, size: int, batching: Batching, seed: int | None = None) -> None:
+        self.size, self.batching, self.seed = size, batching, seed
+        self.batch_size, self.drop_last, self.shuffle = batching.batch_size, batching.drop_last, seed is not None
+        self.epoch = 0
+        self._start = 0
+
+    def set_epoch(self, epoch: int, start: int = 0) -> None:
+        """Choose the epoch, and the row of its order at which to begin."""
+        self.epoch, self._start = epoch, start
+
+    @property
+    def rows(self) -> int:
+        """The rows of one epoch, on all ranks together."""
+        return self.batching.usable(self.size)
+
+    def __len__(self) -> int:
+        return self.batching.count(self.rows)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = self._order()[self._start : self.rows]
+        return ([int(row) for row in batch] for batch in self.batching.deal(order))
+
+    def _order(self) -> Sequence[int]:
+        if self.seed is None:
+            return range(self.size)
+        # The first epoch has PaddleNLP's order. Later ones share none with the epochs of another seed.
+        seed = [self.seed, self.epoch] if self.epoch else self.seed
+        return np.random.RandomState(seed).permutation(self.size)  # type: ignore[return-value]

@@ -1,0 +1,142 @@
+"""The training loop. One turn is one update, on every layout and in every precision."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from paddletrainer.data.feed import Feed
+from paddletrainer.distributed import rng
+from paddletrainer.engine import Steps, Update, Window
+from paddletrainer.engine.optimizers import rate_of
+from paddletrainer.errors import UserError
+from paddletrainer.logbook import Logbook
+from paddletrainer.plan import Plan
+from paddletrainer.state import Position, Progress
+from paddletrainer.timers import timed
+
+if TYPE_CHECKING:
+    from paddletrainer.trainer import Trainer
+
+__all__ = ["Loop"]
+
+
+class Loop:
+    """One call of `Trainer.train`. All that a user can override, it does through the Trainer."""
+
+    def __init__(self, trainer: Trainer, feed: Feed, progress: Progress, ignore_keys: list[str] | None) -> None:
+        self.trainer, self.feed, self.progress = trainer, feed, progress
+        self.args, self.state = trainer.args, progress.state
+        self.plan = Plan.make(self.args, feed, progress.position, self.state.global_step)
+        self.logbook = Logbook(self.args, trainer.model, progress)
+        self._ignore_keys = ignore_keys
+        self._resumed_draws: rng.RandomState | None = None
+        self._learning_rates: list[float] = []
+        self._last_inputs: Any = None
+        self._own_batches = 0
+
+    def run(self, resumed_draws: rng.RandomState | None) -> None:
+        trainer, state = self.trainer, self.state
+        state.max_steps, state.num_train_epochs = self.plan.max_steps, self.plan.epochs
+        state.epoch = self.plan.epochs_done(self.progress.position)
+        self._resumed_draws = resumed_draws
+        trainer._fire("on_train_begin")
+        try:
+            while self.plan.goes_on(self.progress.position, state.global_step):
+                if trainer.control.should_training_stop:
+                    break
+                self._run_epoch()
+        finally:
+            self.feed.close()
+            trainer.engine.clear()
+
+    def _run_epoch(self) -> None:
+        trainer, position = self.trainer, self.progress.position
+        batches = self._begin_epoch(position)
+        windows = trainer._training_windows()
+        steps = replace(trainer._steps(), observe=self._observe, before_optimizer=self._before_optimizer)
+        while not (trainer.control.should_epoch_stop or trainer.control.should_training_stop):
+            self.logbook.start_lap()
+            with timed("read-data"):
+                window = windows.take(batches, self.args.gradient_accumulation_steps)
+            if window is None:
+                break
+            self._update(window, steps)
+            position.rows += self.feed.global_batch
+            self.state.global_step += 1
+            self.state.consumed_samples += window.rows
+            self.state.epoch = self.plan.epochs_done(position)
+            trainer._fire("on_step_end")
+            trainer._checkpoints.poll(self.state, trainer.control)
+            self._log_evaluate_save()
+        if not self.state.preempted:
+            self._end_epoch(position)
+
+    def _update(self, window: Window, steps: Steps) -> None:
+        trainer, number = self.trainer, self.state.global_step + 1
+        trainer.engine.clear()
+        self._own_batches = window.own
+        if not window.own or self.plan.skips(number):  # no micro-batch will announce the step
+            trainer._fire("on_step_begin")
+        if not window.items or self.plan.skips(number):
+            self._note_learning_rates()
+            trainer.engine.optimizers.advance_schedules()
+            update = Update()
+        else:
+            update = trainer.engine.update(window, steps, number)
+            trainer._fire("on_optimizer_end", scaler=trainer.scaler)
+        self.logbook.record(window, update, self._learning_rates)
+
+    @contextmanager
+    def _observe(self, index: int, size: int, inputs: Any) -> Iterator[None]:
+        if index < self._own_batches:  # callbacks hear of no filler
+            self._last_inputs = inputs
+            self.trainer._fire("on_load_data_end", inputs=inputs)
+            if index == 0:
+                self.trainer._fire("on_step_begin")
+        yield
+        if index < self._own_batches - 1:
+            self.trainer._fire("on_substep_end")
+
+    def _before_optimizer(self) -> None:
+        self.trainer._fire("on_optimizer_begin", scaler=self.trainer.scaler)
+        self._note_learning_rates()
+
+    def _note_learning_rates(self) -> None:
+        others = self.trainer.engine.optimizers.members[1:]
+        self._learning_rates = [float(self.trainer._get_learning_rate()), *map(rate_of, others)]
+
+    def _begin_epoch(self, position: Position) -> Iterator[Any]:
+        """A resumed run puts the random state back at the point where the checkpoint took it."""
+        draws, self._resumed_draws = self._resumed_draws, None
+        if draws and not position.rows:
+            rng.restore(draws)
+        self.trainer._past = None
+        self.trainer._fire("on_epoch_begin")
+        batches = self.feed.start(position)
+        if draws and position.rows:
+            rng.restore(draws)
+        return batches
+
+    def _end_epoch(self, position: Position) -> None:
+        control = self.trainer.control
+        if not (position.rows or control.should_epoch_stop or control.should_training_stop):
+            raise UserError(
+                f"The training data gave no rows on pass {position.epoch + 1}. A stream must start afresh each time."
+                if position.epoch
+                else "The training data set is empty."
+            )
+        # A run that stops inside an epoch may later be extended from there.
+        if not control.should_training_stop or self.feed.updates_left(position) == 0:
+            self.progress.position = Position(position.epoch + 1)
+        self.trainer._fire("on_epoch_end")
+        self._log_evaluate_save()
+
+    def _log_evaluate_save(self) -> None:
+        trainer, epoch = self.trainer, self.progress.position.epoch
+        losses = self.progress.since_log.losses.sums.get("loss", 0.0)
+        trainer._maybe_log_save_evaluate(
+            losses, trainer.model_wrapped, epoch, self._ignore_keys, inputs=self._last_inputs
+        )

@@ -1,0 +1,77 @@
+"""Batches and model outputs: tensors or arrays inside lists, tuples and dicts."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+__all__ = ["find_batch_size", "join", "leaves", "map_leaves", "pad_to", "to_arrays", "to_tensors"]
+
+PADDING = -100
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to each leaf of `tree`, together with the same leaf of each of `others`."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, value, *(other[key] for other in others)) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(function, *branches) for branches in zip(tree, *others, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree, *others)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """The tensors and arrays of `tree`, in order."""
+    if isinstance(tree, paddle.Tensor | np.ndarray):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(branch)
+
+
+def find_batch_size(tensors: Any) -> int | None:
+    """The length of the first tensor that has one."""
+    return next((leaf.shape[0] for leaf in leaves(tensors) if leaf.ndim), None)
+
+
+def to_arrays(tree: Any) -> Any:
+    """Copy tensors to the host. NumPy has no bfloat16, so that becomes float32."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, paddle.Tensor):
+            return leaf
+        return (leaf.astype("float32") if leaf.dtype == paddle.bfloat16 else leaf).numpy()
+
+    return map_leaves(convert, tree)
+
+
+def to_tensors(tree: Any) -> Any:
+    """Make arrays of numbers into tensors in host memory."""
+
+    def convert(leaf: Any) -> Any:
+        is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+        return paddle.to_tensor(leaf, place=paddle.CPUPlace()) if is_numeric else leaf
+
+    return map_leaves(convert, tree)
+
+
+def pad_to(array: np.ndarray, shape: Sequence[int], padding: int = PADDING) -> np.ndarray:
+    """Grow all axes after the first to `shape`."""
+    widths = [(0, 0), *((0, size - held) for size, held in zip(shape, array.shape[1:], strict=True))]
+    if not any(after for _, after in widths):
+        return array
+    return np.pad(array.astype(np.promote_types(array.dtype, np.int8), copy=False), widths, constant_values=padding)
+
+
+def join(batches: Sequence[Any], padding: int = PADDING) -> Any:
+    """Join batches of arrays along the first axis, padding the others to the largest."""
+
+    def concatenate(*pieces: Any) -> np.ndarray | None:
+        if pieces[0] is None:
+            return None
+        arrays = [np.atleast_1d(piece) for piece in pieces]
+        shape = [max(sizes) for sizes in zip(*(array.shape[1:] for array in arrays), strict=True)]
+        return np.concatenate([pad_to(array, shape, padding) for array in arrays])
+
+    return map_leaves(concatenate, *batches) if batches else None

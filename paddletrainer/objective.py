@@ -1,0 +1,148 @@
+"""What a model minimises: where its loss is, what that loss averages over, and its named parts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddletrainer.errors import UserError
+from paddletrainer.nested import find_batch_size, leaves
+
+__all__ = ["report_loss_parts"]
+
+_POSITION_LABELS = ["start_positions", "end_positions"]
+_collectors: list[dict[str, Any]] = []
+
+
+def report_loss_parts(parts: Mapping[str, Any]) -> None:
+    """Have scalars averaged and logged beside the loss. Call it in `forward`, a criterion or `compute_loss`."""
+    if _collectors:
+        for name, value in parts.items():
+            _collectors[-1][name] = value.detach() if isinstance(value, paddle.Tensor) else value
+
+
+@contextmanager
+def collect_loss_parts() -> Iterator[dict[str, Any]]:
+    """Receive the parts that are reported inside the block."""
+    _collectors.append({})
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
+
+
+def loss_of(outputs: Any) -> paddle.Tensor:
+    """The entry "loss" of a dict, the first item of a sequence, or else the output itself."""
+    if isinstance(outputs, Mapping):
+        loss = outputs.get("loss")
+        report_loss_parts(outputs.get("loss_parts", {}))
+    else:
+        loss = outputs[0] if isinstance(outputs, list | tuple) else outputs
+    if not isinstance(loss, paddle.Tensor) or loss.size != 1:
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, paddle.Tensor) else type(loss).__name__
+        raise UserError(
+            f"The loss must be one number, but it is {found}. Have the model return its mean loss first, "
+            'or under the key "loss", or give the Trainer a criterion that takes the mean.'
+        )
+    return loss
+
+
+def unasked_loss(outputs: Any) -> paddle.Tensor | None:
+    """The loss of a model that needs no labels, such as an autoencoder: the entry "loss", or a leading scalar."""
+    if isinstance(outputs, Mapping):
+        return None if outputs.get("loss") is None else loss_of(outputs)
+    first = outputs[0] if isinstance(outputs, list | tuple) else outputs
+    return first if isinstance(first, paddle.Tensor) and first.ndim == 0 else None
+
+
+def logits_of(outputs: Any, ignore_keys: Sequence[str], has_loss: bool) -> Any:
+    """All outputs but the loss. A single one is unwrapped."""
+    if isinstance(outputs, Mapping):
+        ignored = {*ignore_keys, "loss", "loss_parts"}
+        rest = [value for key, value in outputs.items() if key not in ignored]
+    elif isinstance(outputs, list | tuple):
+        rest = list(outputs[1:] if has_loss and _is_loss(outputs[0]) else outputs)
+    else:
+        rest = [] if has_loss and _is_loss(outputs) else [outputs]
+    rest = [value for value in rest if value is not None]
+    if len(rest) == 1 and isinstance(rest[0], Mapping | list | tuple):  # the model's outputs, behind a criterion's loss
+        return logits_of(rest[0], ignore_keys, has_loss=False)
+    return rest[0] if len(rest) == 1 else tuple(rest) or None
+
+
+def _is_loss(output: Any) -> bool:
+    # An overridden compute_loss may hand back the model's outputs without the loss in front.
+    return isinstance(output, paddle.Tensor) and output.ndim <= 1 and output.size == 1
+
+
+def find_labels(inputs: Any, label_names: Sequence[str]) -> Any:
+    """The labels of a batch, several as a tuple, or None unless it has them all."""
+    if not isinstance(inputs, Mapping) or any(inputs.get(name) is None for name in label_names):
+        return None
+    labels = tuple(inputs[name] for name in label_names)
+    return labels[0] if len(labels) == 1 else labels
+
+
+def default_label_names(model: paddle.nn.Layer) -> list[str]:
+    name = type(model).__name__
+    return list(_POSITION_LABELS) if "UIE" in name or "QuestionAnswering" in name else ["labels"]
+
+
+def take_labels(inputs: dict[str, Any], label_names: Sequence[str] | None) -> Any:
+    """Remove from `inputs` what a criterion gets as its labels."""
+    if "labels" in inputs:
+        return inputs.pop("labels")
+    for names in (_POSITION_LABELS, label_names):
+        if names and all(name in inputs for name in names):
+            return tuple(inputs.pop(name) for name in names)
+    if "generator_labels" in inputs:
+        return inputs["generator_labels"]
+    raise UserError(f"The criterion needs labels, but the batch holds only {list(inputs)}. Name them in label_names.")
+
+
+def count_rows(inputs: Any) -> int:
+    rows = find_batch_size(inputs)
+    return 1 if rows is None else rows
+
+
+def count_labelled_tokens(inputs: Any, label_names: Sequence[str]) -> int | None:
+    """How many labels are not negative, if they are integers with a sequence axis."""
+    if not isinstance(inputs, Mapping):
+        return None
+    labels = next(leaves([inputs.get(name) for name in (*label_names, "labels")]), None)
+    if labels is None or labels.ndim < 2:
+        return None
+    labels = np.asarray(labels)
+    return int(np.count_nonzero(labels >= 0)) if labels.dtype.kind == "i" else None
+
+
+def count_loss_items(inputs: Any, weighting: str, label_names: Sequence[str], counters: Sequence[Any]) -> float:
+    """What the batch's mean loss averages over. `counters` are the criterion and the model, which may know."""
+    if weighting == "batches":
+        return 1
+    if weighting == "auto":
+        for counter in counters:
+            if hasattr(counter, "loss_count"):
+                return float(counter.loss_count(inputs))
+    tokens = None if weighting == "rows" else count_labelled_tokens(inputs, label_names)
+    if tokens is None and weighting == "tokens":
+        raise UserError(
+            f'loss_weighting="tokens" needs integer labels with a sequence axis under {list(label_names)}. '
+            'Set label_names, or use "rows".'
+        )
+    return count_rows(inputs) if tokens is None else tokens
+
+
+def count_real_tokens(inputs: Any) -> int:
+    """The tokens of `input_ids` that are not padding. Without a mask, padding is what follows a row's last label."""
+    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+    if not isinstance(ids, paddle.Tensor | np.ndarray):
+        return 0
+    mask, labels = inputs.get("attention_mask"), inputs.get("labels")
+    if getattr(mask, "shape", None) == ids.shape:
+        return int(np.count_nonzero(np.asarray(mask)))
+    if getattr(labels, "shape", None) == ids.shape and ids.ndim == 2:
+        return int(np.logical_or.accumulate(np.asarray(labels)[:, ::-1] >= 0, axis=1).sum())
+    return int(ids.size)

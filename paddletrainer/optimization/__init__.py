@@ -1,0 +1,1 @@
+"""The default optimizer and the learning-rate schedules."""

@@ -1,0 +1,7 @@
+"""The default optimizer."""
+
+import paddle
+
+__all__ = ["AdamW"]
+
+AdamW = paddle.optimizer.AdamW

@@ -1,0 +1,74 @@
+"""The optimizer and the schedule that the arguments describe."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from paddletrainer.arguments import OptimizerNames, TrainingArguments
+from paddletrainer.engine.clipping import SharedClip
+from paddletrainer.engine.optimizers import as_list, schedule_of
+from paddletrainer.logs import notice, warn_once
+from paddletrainer.optimization.adamw import AdamW
+from paddletrainer.optimization.decay import undecayed_parameters
+from paddletrainer.optimization.schedules import get_scheduler
+
+__all__ = ["build_optimizer", "build_schedule", "explain_own_optimizer", "optimizer_class"]
+
+_RATE_ARGUMENTS = "learning_rate, lr_scheduler_type, warmup_steps, warmup_ratio, weight_decay, optim, adam_*"
+
+
+def build_schedule(args: TrainingArguments, total: int) -> LRScheduler:
+    return get_scheduler(
+        args.lr_scheduler_type,
+        args.learning_rate,
+        num_warmup_steps=args.get_warmup_steps(total),
+        num_training_steps=max(0, getattr(args, "decay_steps", None) or 0) or total,
+        num_cycles=args.num_cycles,
+        lr_end=args.lr_end,
+        power=args.power,
+        min_lr=args.min_lr,
+        decay_ratio=args.lr_decay_ratio,
+    )
+
+
+def optimizer_class(args: TrainingArguments) -> tuple[type, dict[str, Any]]:
+    keywords: dict[str, Any] = {"beta1": args.adam_beta1, "beta2": args.adam_beta2, "epsilon": args.adam_epsilon}
+    if OptimizerNames(args.optim) is OptimizerNames.ADAMW_16BIT_MOMENT:
+        keywords["use_lowprecision_moment"] = True
+    return AdamW, keywords
+
+
+def build_optimizer(
+    kind: type,
+    keywords: dict[str, Any],
+    args: TrainingArguments,
+    model: paddle.nn.Layer,
+    parameters: Iterable[Any] | None,
+    schedule: LRScheduler | None,
+) -> paddle.optimizer.Optimizer:
+    """It holds frozen parameters too, since a callback may unfreeze them. Groups choose their own decay."""
+    parameters = list(model.parameters() if parameters is None else parameters)
+    are_groups = bool(parameters) and isinstance(parameters[0], dict)
+    undecayed = undecayed_parameters(model)
+    defaults = {
+        "learning_rate": float(args.learning_rate) if schedule is None else schedule,
+        "parameters": parameters,
+        "weight_decay": float(args.weight_decay),
+        "apply_decay_param_fun": None if are_groups else lambda name: name not in undecayed,
+        "grad_clip": SharedClip(args.max_grad_norm) if args.max_grad_norm > 0 else None,
+    }
+    if (args.fp16 or args.bf16) and args.fp16_opt_level == "O2":
+        defaults["multi_precision"] = True
+    return kind(**(defaults | keywords))
+
+
+def explain_own_optimizer(optimizer: Any, schedule: Any) -> None:
+    """Say which arguments do not reach an optimizer that the user has built."""
+    are_several = isinstance(optimizer, list | tuple)
+    unused = _RATE_ARGUMENTS if are_several else f"{_RATE_ARGUMENTS}, max_grad_norm"
+    notice(f"Your optimizer keeps its own settings, so these arguments do not apply: {unused}.")
+    attached = [schedule_of(each) for each in as_list(optimizer)]
+    if any(all(each is not other for other in attached) for each in as_list(schedule)):
+        warn_once("A schedule that you gave sets no optimizer's rate. Pass it to the optimizer as learning_rate.")

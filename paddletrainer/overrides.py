@@ -1,0 +1,58 @@
+"""Which of the Trainer's methods a user has replaced."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from paddletrainer.logs import warn_once
+
+__all__ = ["overridden_methods", "takes", "warn_of_uncalled_hooks"]
+
+# PaddleNLP's Trainer calls these, and ours does not.
+_UNCALLED_HOOKS = {
+    "Override training_step or compute_loss, or use a callback.": (
+        "_inner_training_loop _check_loss_valid _enable_delay_scale_loss _get_item_from_loss _print_timer "
+        "training_pipeline_step prediction_pipeline_step log_trained_tokens"
+    ),
+    "Override _save or _load_from_checkpoint, or give a callback a state_dict.": (
+        "_load_optimizer_and_scheduler _load_rng_state _rotate_checkpoints _sorted_checkpoints _ordered_save "
+        "_load_from_peft_checkpoint _load_best_model_from_peft_checkpoint _set_state_dict_in_model "
+        "_filter_moe_no_sync_optimizer_params is_unified_checkpoint"
+    ),
+    "Override _wrap_model or create_optimizer.": (
+        "_wrap_amp_model _decorate_exclude_layers _wrap_model_and_load_sharded_checkpoint _apply_to_optimizer "
+        "_offload_optimizer _reload_optimizer"
+    ),
+    "Override _remove_unused_columns or get_train_dataloader.": (
+        "_get_collator_with_removed_columns _set_signature_columns_if_needed _is_iterable_dataset_distributed"
+    ),
+}
+
+
+def overridden_methods(trainer: Any, base: type) -> frozenset[str]:
+    """The methods of `base` that a subclass, or an assignment to the instance, has replaced."""
+    return frozenset(
+        name
+        for name, method in vars(base).items()
+        if callable(method) and (name in vars(trainer) or getattr(type(trainer), name) is not getattr(base, name))
+    )
+
+
+def takes(method: Callable[..., Any], keyword: str) -> bool:
+    """Whether an override has kept a parameter that PaddleNLP lets it leave out."""
+    names, takes_any = _parameters(getattr(method, "__func__", method))
+    return keyword in names or takes_any
+
+
+@functools.lru_cache(maxsize=8)
+def _parameters(function: Callable[..., Any]) -> tuple[frozenset[str], bool]:
+    parameters = inspect.signature(function).parameters
+    return frozenset(parameters), any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def warn_of_uncalled_hooks(trainer: Any) -> None:
+    for cure, names in _UNCALLED_HOOKS.items():
+        for name in names.split():
+            if hasattr(type(trainer), name):
+                warn_once(f"{type(trainer).__name__} defines {name}, which this Trainer never calls. {cure}")

@@ -1,0 +1,623 @@
+"""The Trainer: what users call, and the methods that they override. `loop.py` drives it."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from paddletrainer import objective, results, timers
+from paddletrainer.arguments import IntervalStrategy, TrainingArguments
+from paddletrainer.callbacks.flow import DefaultFlowCallback
+from paddletrainer.callbacks.handler import CallbackHandler
+from paddletrainer.callbacks.progress import PrinterCallback, ProgressCallback
+from paddletrainer.callbacks.tokens import TokenCounter
+from paddletrainer.callbacks.trackers import reporting_callbacks
+from paddletrainer.checkpoint import Checkpoints
+from paddletrainer.data.collating import default_collator
+from paddletrainer.data.columns import without_unused_columns
+from paddletrainer.data.feed import Feed, shared_with_model_ranks
+from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, has_length, is_stream
+from paddletrainer.data.order import Batching, GlobalBatchSampler
+from paddletrainer.data.windows import Windows
+from paddletrainer.distributed import rng
+from paddletrainer.engine import Engine, Steps
+from paddletrainer.engine.optimizers import as_list, rate_of, schedule_of
+from paddletrainer.errors import UserError
+from paddletrainer.evaluation import Evaluation, gather_rows, pad_across
+from paddletrainer.logbook import rates
+from paddletrainer.logs import notice
+from paddletrainer.loop import Loop
+from paddletrainer.memory import MemoryTracker
+from paddletrainer.nested import map_leaves, to_tensors
+from paddletrainer.optimization import defaults
+from paddletrainer.overrides import overridden_methods, takes, warn_of_uncalled_hooks
+from paddletrainer.scores import find_score, improvement, require_score
+from paddletrainer.state import (
+    TRAINER_STATE_NAME,
+    EvalLoopOutput,
+    PredictionOutput,
+    Progress,
+    TrainerControl,
+    TrainerState,
+    TrainOutput,
+)
+
+__all__ = ["DEFAULT_CALLBACKS", "TRAINER_STATE_NAME", "Trainer", "has_length"]
+
+DEFAULT_CALLBACKS: list[Any] = [DefaultFlowCallback]
+
+
+class Trainer:
+    """Trains and evaluates any `paddle.nn.Layer`, with the interface of PaddleNLP's Trainer.
+
+    A batch is a dict, and the model is called as `model(**batch)`. It returns its loss first, or else `criterion`
+    makes the loss of its outputs and the labels. Each half of `optimizers` is one object, a list, or None.
+    """
+
+    def __init__(
+        self,
+        model: Layer = None,
+        criterion: Any = None,
+        args: TrainingArguments | None = None,
+        data_collator: Callable[[Any], Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        tokenizer: Any = None,
+        compute_metrics: Callable[..., Mapping[str, Any]] | None = None,
+        callbacks: Iterable[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        if not isinstance(model, Layer):
+            raise UserError(f"model must be a paddle.nn.Layer, not {type(model).__name__}.")
+        if isinstance(criterion, TrainingArguments):
+            raise UserError("The Trainer's second parameter is criterion. Pass the arguments as args=.")
+        self.args = args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
+        self._memory_tracker = MemoryTracker(args.skip_memory_metrics)
+        self._memory_tracker.start()
+        rng.set_seed(args.seed)
+        warn_of_uncalled_hooks(self)
+
+        self.model = self.model_wrapped = model
+        self.criterion, self.tokenizer = criterion, tokenizer
+        self.data_collator = default_collator(tokenizer) if data_collator is None else data_collator
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
+        self.optimizer, self.lr_scheduler = optimizers
+        self.optimizer_grouped_parameters: Any = None
+        self.label_names = args.label_names or objective.default_label_names(model)
+        self.sharding = next(iter(args.sharding), None)
+        self.state, self.control = self._placed(TrainerState()), TrainerControl()
+        self.is_in_train = False
+        self._past: Any = None
+        self._loop: Loop | None = None
+        self._default_optimizer: Any = None
+        self._default_schedule: Any = None
+
+        timers.disable_timers() if args.skip_profile_timer else timers.set_timers()
+        self.timers = timers.get_timers()
+        if args.recompute:
+            for layer in model.sublayers(include_self=True):
+                if hasattr(layer, "enable_recompute"):
+                    layer.enable_recompute = True
+        self.engine = Engine(model, args)
+        self.scaler, self.amp_dtype = self.engine.precision.scaler, self.engine.precision.amp_dtype
+        self.do_grad_scaling = self.scaler is not None
+        self.enable_autocast_context_manager = self.amp_dtype is not None
+        self._checkpoints = Checkpoints(args)
+
+        builtin = [*DEFAULT_CALLBACKS, *reporting_callbacks(args), *[TokenCounter] * args.count_trained_tokens]
+        display = PrinterCallback if args.disable_tqdm else ProgressCallback
+        self.callback_handler = CallbackHandler(
+            [*builtin, *(callbacks or ()), display], model, tokenizer, self.optimizer, self.lr_scheduler
+        )
+        self.callback_handler.engine, self.callback_handler.grad_sampler = self.engine, self.sample_gradients
+        self._fire("on_init_end")
+        self._memory_tracker.stop_and_update_metrics()
+
+    # Training
+
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
+    ) -> TrainOutput:
+        """Train from the start, from a checkpoint's folder, or with True from the newest in `output_dir`."""
+        self._memory_tracker.start()
+        with self._checkpoints.training(), self._training():
+            loop = self._run(self._checkpoints.find(resume_from_checkpoint), ignore_keys_for_eval)
+            if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.state.preempted:
+                self._checkpoints.wait()
+                self._load_from_checkpoint(self.state.best_model_checkpoint)
+            metrics = loop.logbook.summary()
+            self._memory_tracker.stop_and_update_metrics(metrics)
+            self.log(metrics)
+            self._fire("on_train_end", metrics_dumper=None)
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+
+    def training_step(self, model: Layer, inputs: Any, step_control: int = 0) -> paddle.Tensor:
+        """Run one micro-batch forward and backward. The engine gives it its true weight, in an override too."""
+        if not model.training:
+            model.train()
+        inputs = self._prepare_inputs(inputs)
+        with self.autocast_smart_context_manager():
+            loss = self.compute_loss(model, inputs)
+        if self.args.gradient_accumulation_steps > 1:
+            loss = loss / self.args.gradient_accumulation_steps
+        self.engine.backward(loss)
+        return loss.detach()
+
+    def compute_loss(self, model: Layer, inputs: Any, return_outputs: bool = False) -> Any:
+        """The mean loss of a batch, or `(loss, outputs)`."""
+        if not isinstance(inputs, Mapping):
+            raise UserError(
+                f"A batch must be a dict of the model's arguments, not a {type(inputs).__name__}. "
+                "Make the rows dicts, or override compute_loss."
+            )
+        inputs = dict(inputs)
+        labels = None if self.criterion is None else objective.take_labels(inputs, self.args.label_names)
+        outputs = model(**inputs)
+        if self.criterion is not None:
+            outputs = (objective.loss_of(self.criterion(outputs, labels)), outputs)
+        if self.args.past_index >= 0:
+            self._past = outputs[self.args.past_index]
+        loss = objective.loss_of(outputs)
+        return (loss, outputs) if return_outputs else loss
+
+    def sample_gradients(self, n: int) -> Iterator[dict[str, paddle.Tensor]]:
+        """Yield `n` unscaled gradients by parameter name, each of one training batch on every data rank.
+
+        It leaves no trace: the run is the same to the bit with or without it. Every rank must draw equally many.
+        """
+        with rng.preserved():
+            feed = self._loop.feed if self._loop and self.is_in_train else self._feed()
+            batches = feed.sample(n, self.state.global_step)
+            windows, drawn = self._training_windows(), iter(batches)
+            ready = [window for window in iter(lambda: windows.take(drawn, 1), None) if window.items]
+            draws = rng.capture()
+        if n > 0 and not ready:
+            raise UserError("There is no training batch with labels to take gradients from.")
+        for window in itertools.islice(itertools.cycle(ready), n):
+            with rng.preserved(), self._borrowing_model(training=True):
+                rng.restore(draws)
+                gradients = self.engine.sample(window, self._steps())
+                draws = rng.capture()
+            yield gradients
+
+    def _run(self, checkpoint: Path | None, ignore_keys_for_eval: Any) -> Loop:
+        if IntervalStrategy(self.args.evaluation_strategy) is not IntervalStrategy.NO:
+            self._check_can_evaluate()
+        self.engine.check_trainable()
+        feed = self._feed()
+        progress = None
+        if checkpoint:
+            self._load_from_checkpoint(str(checkpoint))
+            progress = self._checkpoints.read_progress(checkpoint)
+        progress = progress or Progress()
+        if self.args.ignore_data_skip:
+            progress.position.rows = 0
+        self.state, self.control = self._placed(progress.state), TrainerControl()
+        self._loop = loop = Loop(self, feed, progress, ignore_keys_for_eval)
+        self.args.eval_steps = loop.plan.eval_steps()
+
+        self._set_up_optimizer(loop.plan.max_steps)
+        self.model_wrapped = self._wrap_model(self.model)
+        callbacks = self.callback_handler.callbacks
+        draws = self._checkpoints.load_training_state(checkpoint, self.engine, callbacks) if checkpoint else None
+        self.model_wrapped.train()
+        loop.run(draws)
+        return loop
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, model: Layer, epoch: int, ignore_keys_for_eval: Any, **kwargs: Any
+    ) -> None:
+        """Do what `self.control` asks for. Logs still see the update's gradients; evaluations and saves do not."""
+        assert self._loop is not None
+        if self.control.should_log and (logs := self._loop.logbook.close_interval()):
+            self.log(logs, **kwargs)
+        if self.control.should_evaluate or self.control.should_save:
+            self.engine.clear()
+        metrics = None
+        if self.control.should_evaluate:
+            metrics = self._evaluate_each(self.eval_dataset, ignore_keys_for_eval, "eval")
+            self._track_best(metrics)
+        if self.control.should_save:
+            self._save_checkpoint(model, metrics=metrics)
+            self._fire("on_save")
+
+    def _track_best(self, metrics: Mapping[str, Any]) -> None:
+        args, state = self.args, self.state
+        if (score := find_score(args, metrics)) is not None:
+            self.engine.optimizers.report_score(score)
+        if args.metric_for_best_model is None:
+            return
+        if improvement(args, score := require_score(args, metrics), state.best_metric) > 0:
+            state.best_metric = score
+            if IntervalStrategy(args.save_strategy) is not IntervalStrategy.NO:
+                # Saved even between the regular saves, so that the best score always has its checkpoint.
+                state.best_model_checkpoint = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+                self.control.should_save = True
+
+    def _steps(self) -> Steps:
+        """What the engine calls."""
+        wants_position = takes(self.training_step, "step_control")
+
+        def train(inputs: Any, position: int) -> paddle.Tensor:
+            keywords = {"step_control": position} if wants_position else {}
+            return self.training_step(self.model_wrapped, self._for_loss_only(inputs), **keywords)
+
+        def prepare(inputs: Any) -> Any:
+            return self._prepare_inputs(self._for_loss_only(inputs))
+
+        return Steps(train, prepare, self.criterion, overridden_methods(self, Trainer))
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        self.is_in_train = True
+        try:
+            yield
+        finally:
+            self.is_in_train = False
+
+    # Optimizer and schedule
+
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
+        self.create_scheduler(num_training_steps=num_training_steps)
+        self.create_optimizer(self.lr_scheduler)
+
+    def create_scheduler(self, num_training_steps: int) -> Any:
+        """Set `self.lr_scheduler` if it is None: to the schedule of a ready optimizer, or else to the arguments'."""
+        if self.lr_scheduler is None:
+            self.lr_scheduler = schedule_of(self.optimizer)
+        if self.lr_scheduler is None:
+            self.lr_scheduler = self._default_schedule = defaults.build_schedule(self.args, num_training_steps)
+        return self.lr_scheduler
+
+    def create_optimizer(self, lr_scheduler: Any = None) -> Any:
+        """Set `self.optimizer` if it is None."""
+        if self.optimizer is None:
+            kind, keywords = self.get_optimizer_cls_and_kwargs(self.args)
+            schedule = self.lr_scheduler if lr_scheduler is None else lr_scheduler
+            self.optimizer = self._default_optimizer = defaults.build_optimizer(
+                kind, keywords, self.args, self.model, self.optimizer_grouped_parameters, schedule
+            )
+        return self.optimizer
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: TrainingArguments) -> tuple[type, dict[str, Any]]:
+        return defaults.optimizer_class(args)
+
+    def set_optimizer_grouped_parameters(self, optimizer_grouped_parameters: Any = None) -> None:
+        """Choose the parameters, or Paddle's parameter groups, for the optimizer that is still to be made."""
+        self.optimizer_grouped_parameters = optimizer_grouped_parameters
+
+    def _get_learning_rate(self) -> float:
+        return rate_of(as_list(self.optimizer)[0])
+
+    def _set_up_optimizer(self, total: int) -> None:
+        if self.optimizer is not None and self.optimizer is not self._default_optimizer:
+            given = None if self.lr_scheduler is self._default_schedule else self.lr_scheduler
+            defaults.explain_own_optimizer(self.optimizer, given)
+        elif self.lr_scheduler is self._default_schedule and getattr(self.lr_scheduler, "last_epoch", 0):
+            # An earlier `train` has used the schedule up.
+            self.lr_scheduler = self._default_schedule = defaults.build_schedule(self.args, total)
+            if self.optimizer is not None:
+                self.optimizer.set_lr_scheduler(self.lr_scheduler)
+        self.create_optimizer_and_scheduler(num_training_steps=total)
+        self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
+        self.engine.prepare(self.optimizer, self.lr_scheduler, self.criterion)
+
+    def _wrap_model(self, model: Layer, training: bool = True) -> Layer:
+        """The model as the layout runs it."""
+        return self.engine.wrapped if model is self.model else model
+
+    # Evaluation
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        """Log and return the metrics of a data set, or of each in a dict of them."""
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(dataset, dict):
+            return self._evaluate_each(dataset, ignore_keys, metric_key_prefix)
+        self._memory_tracker.start()
+        loss_only = True if self.compute_metrics is None else None
+        loader = self.get_eval_dataloader(eval_dataset)
+        metrics = self._timed_loop(loader, "Evaluation", loss_only, ignore_keys, metric_key_prefix).metrics
+        self._memory_tracker.stop_and_update_metrics(metrics)
+        self.log(metrics)
+        self._fire("on_evaluate", metrics=metrics)
+        return metrics
+
+    def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
+        """The model's outputs for every row, in order, with the labels and metrics if there are labels."""
+        self._memory_tracker.start()
+        loader = self.get_test_dataloader(test_dataset)
+        output = self._timed_loop(loader, "Prediction", False, ignore_keys, metric_key_prefix)
+        self._memory_tracker.stop_and_update_metrics(output.metrics)
+        return PredictionOutput(output.predictions, output.label_ids, output.metrics)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+        max_eval_iters: int = -1,
+    ) -> EvalLoopOutput:
+        """Run `prediction_step` over a loader, or over `max_eval_iters` batches of its live iterator."""
+        args, replicas = self.args, self.engine.topology.replicas
+        loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        dataset = getattr(dataloader, "dataset", None)
+        may_repeat = replicas.size > 1 and has_length(dataset) and not is_stream(dataset)
+        by_batch = args.batch_eval_metrics and description != "Prediction"
+        evaluation = Evaluation(replicas, self.compute_metrics, by_batch, len(dataset) if may_repeat else None)
+        weighting = "rows" if args.loss_weighting == "batches" else args.loss_weighting
+        windows = Windows(replicas, self._item_counter(weighting), self.engine.evaluation_size, keeps_unlabelled=True)
+        batches = itertools.islice(adopt(dataloader, args.seed) or (), max_eval_iters if max_eval_iters > 0 else None)
+        batches = shared_with_model_ranks(batches, args)
+
+        self.callback_handler.eval_dataloader = dataloader
+        model = self._wrap_model(self.model, training=False)
+        with self._borrowing_model(training=False), self.callback_handler.while_evaluating(self.engine):
+            while window := windows.take(batches, 1):
+                outputs = None, None
+                for batch in window.batches:
+                    losses, own_outputs = self._evaluate_batch(model, batch.inputs, loss_only, ignore_keys)
+                    if window.own:
+                        evaluation.add_losses(losses, batch.weight * window.items)
+                        outputs = own_outputs
+                evaluation.rows += window.rows
+                if not loss_only:
+                    evaluation.add_outputs(*map(self._nested_gather, outputs))
+                self._fire("on_prediction_step")
+        if not evaluation.rows:
+            raise UserError(f"The data set for {description.lower()} is empty.")
+        return evaluation.finish(metric_key_prefix)
+
+    def prediction_step(
+        self, model: Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        """The loss, the logits and the labels of a batch. Each may be None."""
+        inputs = self._prepare_inputs(inputs)
+        labels = objective.find_labels(inputs, self.label_names)
+        with paddle.no_grad(), self.autocast_smart_context_manager():
+            if labels is None and isinstance(inputs, Mapping):
+                outputs = model(**inputs)
+                loss = objective.unasked_loss(outputs)
+            elif takes(self.compute_loss, "return_outputs"):
+                loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+            else:
+                loss = outputs = self.compute_loss(model, inputs)
+        if prediction_loss_only:
+            return loss, None, None
+        if ignore_keys is None:
+            ignore_keys = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", None) or ()
+        return loss, objective.logits_of(outputs, ignore_keys, has_loss=loss is not None), labels
+
+    def _evaluate_batch(self, model: Layer, inputs: Any, loss_only: bool, ignore_keys: Any) -> tuple[Any, Any]:
+        inputs = self._for_loss_only(inputs) if loss_only else inputs
+        with paddle.no_grad(), objective.collect_loss_parts() as parts:
+            loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+            if logits is not None and self.preprocess_logits_for_metrics is not None:
+                logits = self.preprocess_logits_for_metrics(logits, labels)
+        return {"loss": loss, **parts}, (logits, labels)
+
+    def _timed_loop(self, loader: Any, description: str, loss_only: Any, ignore_keys: Any, prefix: str) -> Any:
+        started = perf_counter()
+        output = self.evaluation_loop(
+            loader,
+            description=description,
+            prediction_loss_only=loss_only,
+            ignore_keys=ignore_keys,
+            metric_key_prefix=prefix,
+            max_eval_iters=self.args.max_evaluate_steps,
+        )
+        rows = output.num_samples
+        steps = None if rows is None else -(-rows // self._batching(training=False).round_size)
+        output.metrics.update(rates(prefix, perf_counter() - started, rows, steps))
+        return output
+
+    def _evaluate_each(self, datasets: Any, ignore_keys: Any, prefix: str) -> dict[str, Any]:
+        # By keyword, because subclasses reorder the parameters of `evaluate`.
+        if not isinstance(datasets, dict):
+            return self.evaluate(ignore_keys=ignore_keys) or {}
+        metrics: dict[str, Any] = {}
+        for name, dataset in datasets.items():
+            metrics |= self.evaluate(
+                eval_dataset=dataset, ignore_keys=ignore_keys, metric_key_prefix=f"{prefix}_{name}"
+            )
+        return metrics
+
+    def _check_can_evaluate(self) -> None:
+        finds_own_data = {"evaluate", "get_eval_dataloader"} & overridden_methods(self, Trainer)
+        if self.eval_dataset is None and self.args.should_load_dataset and not finds_own_data:
+            raise UserError(
+                'Evaluation is on, but there is no eval_dataset. Give one, or set evaluation_strategy="no".'
+            )
+
+    @contextmanager
+    def _borrowing_model(self, training: bool) -> Iterator[None]:
+        """Use the model in a mode, and leave each layer in the one that it had."""
+        modes = [(layer, layer.training) for layer in self.model_wrapped.sublayers(include_self=True)]
+        past, self._past = self._past, None
+        self.model_wrapped.train() if training else self.model_wrapped.eval()
+        try:
+            yield
+        finally:
+            self._past = past
+            self.model_wrapped.train() if modes[0][1] else self.model_wrapped.eval()
+            for layer, was_training in modes:
+                layer.training = was_training
+
+    def _nested_gather(self, tensors: Any) -> Any:
+        return gather_rows(tensors, self.engine.topology.replicas)
+
+    def _pad_across_processes(self, tensor: Any, pad_index: int = -100) -> Any:
+        return pad_across(tensor, self.engine.topology.replicas, pad_index)
+
+    # Data
+
+    def get_train_dataloader(self) -> Any:
+        return self._loader(self.train_dataset, "train_dataset", self._get_train_sampler, training=True)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        return self._loader(dataset, "eval_dataset", lambda: self._get_eval_sampler(dataset), training=False)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._loader(test_dataset, "test_dataset", lambda: self._get_eval_sampler(test_dataset), training=False)
+
+    def _get_train_sampler(self) -> Any:
+        """This data rank's batches of row numbers, or None for a stream."""
+        if self._is_iterable_dataset(self.train_dataset):
+            return None
+        seed = self.args.seed if self.args.dataloader_shuffle else None
+        return GlobalBatchSampler(len(self.train_dataset), self._batching(training=True), seed)
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> Any:
+        if self._is_iterable_dataset(eval_dataset):
+            return None
+        return GlobalBatchSampler(len(eval_dataset), self._batching(training=False))
+
+    def num_examples(self, dataloader: Any) -> int:
+        dataset = getattr(dataloader, "dataset", None)
+        return len(dataset) if has_length(dataset) else len(dataloader) * self.args.per_device_train_batch_size  # type: ignore[arg-type]
+
+    def _is_iterable_dataset(self, dataset: Any) -> bool:
+        return is_stream(dataset)
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        if not self.args.remove_unused_columns:
+            return dataset
+        return without_unused_columns(dataset, self.model, self.label_names)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """The batch as the model takes it."""
+        inputs = self._prepare_input(inputs)
+        if self._past is not None:
+            inputs["mems"] = map_leaves(lambda tensor: tensor.detach(), self._past)
+        return inputs
+
+    def _prepare_input(self, data: Any) -> Any:
+        data = to_tensors(data)
+        if self.args.device == "cpu" or getattr(self.model, "takes_host_inputs", False):
+            return data
+        return map_leaves(lambda leaf: leaf.to(paddle.get_device()) if isinstance(leaf, paddle.Tensor) else leaf, data)
+
+    def autocast_smart_context_manager(self) -> AbstractContextManager[Any]:
+        return self.engine.precision.autocast() if self.enable_autocast_context_manager else nullcontext()
+
+    def _loader(self, dataset: Any, name: str, make_sampler: Callable[[], Any], training: bool) -> Any:
+        args = self.args
+        if not args.should_load_dataset:
+            return None
+        if dataset is None:
+            raise UserError(f"There is no {name}. Give the Trainer one.")
+        dataset = self._remove_unused_columns(dataset, description=name)
+        common = self.data_collator, args.dataloader_num_workers, args.seed
+        if not self._is_iterable_dataset(dataset):
+            return IndexedLoader(dataset, make_sampler(), *common)
+        is_own = args.dataset_is_sharded or getattr(dataset, "is_sharded", False)
+        return StreamLoader(dataset, self._batching(training, sliced=not is_own), *common)
+
+    def _batching(self, training: bool, sliced: bool = True) -> Batching:
+        args = self.args
+        rank, ranks = (args.dataset_rank, args.dataset_world_size) if sliced else (0, 1)
+        if not training:
+            return Batching(args.per_device_eval_batch_size, 1, rank, ranks)
+        accumulation = args.gradient_accumulation_steps
+        return Batching(args.per_device_train_batch_size, accumulation, rank, ranks, args.dataloader_drop_last)
+
+    def _feed(self) -> Feed:
+        self.callback_handler.train_dataloader = loader = self.get_train_dataloader()
+        return Feed(loader, self.args)
+
+    def _training_windows(self) -> Windows:
+        count = self._item_counter(self.args.loss_weighting)
+        return Windows(self.engine.topology.replicas, count, self.engine.window_size)
+
+    def _item_counter(self, weighting: str) -> Callable[[Any], float]:
+        counters = self.criterion, self.model
+        return lambda inputs: objective.count_loss_items(inputs, weighting, self.label_names, counters)
+
+    def _for_loss_only(self, inputs: Any) -> Any:
+        """Let the model skip its other outputs, unless the user's code may look at them."""
+        if not hasattr(self.model, "training_inputs") or self.criterion is not None:
+            return inputs
+        sees_outputs = {"compute_loss", "training_step", "prediction_step"} & overridden_methods(self, Trainer)
+        return inputs if sees_outputs else self.model.training_inputs(inputs)
+
+    # Saving
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, merge_tensor_parallel: bool = False) -> None:
+        """Write the whole model, the tokenizer and the arguments. Every rank must call it."""
+        folder = os.fspath(output_dir or self.args.output_dir)
+        self._save(output_dir=folder, merge_tensor_parallel=merge_tensor_parallel)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None, merge_tensor_parallel: bool = False) -> None:
+        tokenizer = self.tokenizer if self.args.save_tokenizer else None
+        self._checkpoints.save_model(Path(output_dir or self.args.output_dir), self.engine, tokenizer, state_dict)
+
+    def _save_checkpoint(self, model: Layer, metrics: Any = None) -> None:
+        progress = self._loop.progress if self._loop else Progress(self.state)
+        with self._checkpoints.saving(self.engine, progress, self.callback_handler.callbacks) as folder:
+            self.save_model(str(folder))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any = None) -> None:
+        """Load the weights, and nothing else."""
+        if checkpoint := self._checkpoints.find(resume_from_checkpoint):
+            self._checkpoints.load_weights(checkpoint, self.engine)
+
+    def save_state(self) -> None:
+        if self.is_world_process_zero():
+            self.state.save_to_json(Path(self.args.output_dir, TRAINER_STATE_NAME))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        if self.is_world_process_zero():
+            results.write_results(Path(self.args.output_dir), split, metrics, combined)
+
+    # Logs and callbacks
+
+    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
+        """Add the progress to `logs`, keep them in `state.log_history`, and pass them to the callbacks."""
+        if self.state.epoch is not None:
+            logs.update(epoch=self.state.epoch, progress_or_epoch=round(self.state.epoch, 4))
+        self.state.log_history.append({"global_step": self.state.global_step, **logs})
+        extras = {"timer": self.timers, "paddle_pipeline_timers": None, "metrics_dumper": None}
+        self._fire("on_log", logs=logs, **(extras | kwargs))
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        notice(results.metrics_table(split, self.metrics_format(metrics)))
+
+    def metrics_format(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return results.format_metrics(metrics)
+
+    def print_config(self, args: Any = None, key: str = "") -> None:
+        self.args.print_config(args, key)
+
+    def add_callback(self, callback: Any) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self.args.process_index == 0
+
+    def is_local_process_zero(self) -> bool:
+        return self.args.local_process_index == 0
+
+    def _fire(self, event: str, **keywords: Any) -> None:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **keywords)
+
+    def _placed(self, state: TrainerState) -> TrainerState:
+        state.is_world_process_zero = self.is_world_process_zero()
+        state.is_local_process_zero = self.is_local_process_zero()
+        return state
