@@ -1,0 +1,123 @@
+"""Reading the logs of a run into curves."""
+
+import json
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paddletrainer.callbacks.trackers import METRICS_NAME
+from paddletrainer.errors import UserError
+from paddletrainer.state import TRAINER_STATE_NAME
+
+_LONGEST_LINE = 1 << 24
+_TIMER = "time/"
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+@dataclass
+class Run:
+    name: str
+    curves: dict[str, Curve]
+
+    @property
+    def evaluation_losses(self) -> list[str]:
+        """`eval_loss`, or one key for each of several evaluation sets."""
+        if "eval_loss" in self.curves:
+            return ["eval_loss"]
+        return [key for key in self.curves if key.startswith("eval_") and key.endswith("_loss")]
+
+    @property
+    def phase_times(self) -> dict[str, float]:
+        """The mean milliseconds of each phase of an update."""
+        timers = {key: curve for key, curve in self.curves.items() if key.startswith(_TIMER)}
+        return {key.removeprefix(_TIMER): float(curve.values.mean()) for key, curve in timers.items()}
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    files = list(dict.fromkeys(_log_file(path.expanduser()) for path in paths))
+    return [Run(name, _curves(file)) for name, file in zip(_names(files), files, strict=True)]
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in text)
+
+
+def _log_file(path: Path) -> Path:
+    for candidate in (path, path / METRICS_NAME, path / TRAINER_STATE_NAME):
+        if candidate.is_file():
+            return Path(os.path.abspath(candidate))
+    cause = f"holds neither {METRICS_NAME} nor {TRAINER_STATE_NAME}" if path.exists() else "does not exist"
+    raise UserError(f"{path} {cause}. Name the output_dir of a run.")
+
+
+def _names(files: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell the runs apart."""
+    folders = [file.parent if file.name in (METRICS_NAME, TRAINER_STATE_NAME) else file for file in files]
+    paths = folders if len(set(folders)) == len(files) else files
+    length = 1
+    while len({path.parts[-length:] for path in paths}) < len(paths):
+        length += 1
+    return [printable(str(Path(*path.parts[-length:]))) for path in paths]
+
+
+def _curves(file: Path) -> dict[str, Curve]:
+    try:
+        curves = _collect(_history(file) if file.name == TRAINER_STATE_NAME else _lines(file))
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{file} does not decode as UTF-8, so it is not a log as a run wrote it.") from None
+    if not any(key == "loss" or (key.startswith("eval_") and key.endswith("_loss")) for key in curves):
+        raise UserError(f"{file} has no loss to draw. A run logs one every logging_steps updates.")
+    return curves
+
+
+def _collect(entries: Iterable[dict[str, Any]]) -> dict[str, Curve]:
+    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for entry in entries:
+        step = entry.get("global_step", entry.get("step"))
+        for key, value in entry.items():
+            if _is_number(step) and _is_number(value):
+                points[printable(key)].extend((step, value))
+    return {key: Curve(*np.asarray(pairs).reshape(-1, 2).T) for key, pairs in points.items()}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300 and not math.isnan(value)
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    with file.open(encoding="utf-8-sig") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(_LONGEST_LINE), ""), start=1):
+            entry = _parsed(line)
+            is_being_written = not line.endswith("\n") and len(line) < _LONGEST_LINE
+            if isinstance(entry, dict):
+                yield entry
+            elif line.strip() and not is_being_written:
+                raise UserError(f"{file}, line {number}: this is not a log, which is one JSON object on a line.")
+
+
+def _history(file: Path) -> list[dict[str, Any]]:
+    state = _parsed(file.read_text(encoding="utf-8-sig"))
+    history = state.get("log_history") if isinstance(state, dict) else None
+    if not isinstance(history, list) or not all(isinstance(entry, dict) for entry in history):
+        raise UserError(f"{file} is not a trainer's state: JSON whose log_history is a list of logs.")
+    return history
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
