@@ -1,6 +1,7 @@
 """What this process holds of the model's whole tensors."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -97,6 +98,11 @@ class Shard:
         """The shape of the array that `fill` makes and `cut` takes."""
         return self.local_shape if self.flat_range is None else (self.flat_range[1] - self.flat_range[0],)
 
+    @property
+    def is_split(self) -> bool:
+        """Whether the other ranks of the tensor group hold other values."""
+        return not all(box.is_whole for box in self.boxes)
+
     def pieces(self) -> list[Box]:
         """The blocks of whole tensors that are held, in the order of `cut`."""
         return [box for _, _, box in self._pieces()]
@@ -132,20 +138,30 @@ def describe(model: Any, topology: "Topology") -> dict[str, Shard]:
     This does not communicate. Call it on the model as the user built it, before a sharding stage wraps it.
     """
     declared = model.weight_boxes() if hasattr(model, "weight_boxes") else {}
-    shards, seen = {}, set()
+    shards, seen, copies = {}, set(), _shared_copies(model)
     for name, tensor in model.state_dict().items():
         if id(tensor) in seen:
             continue
         seen.add(id(tensor))
-        boxes = tuple(declared[name]) if name in declared else (_box(name, tensor, topology),)
-        is_split = not all(box.is_whole for box in boxes)
-        owner = (
-            topology.replicas.rank == 0
-            and (is_split or topology.tensor.rank == 0)
-            and getattr(tensor, "is_firstly_shared", True)
-        )
-        shards[name] = Shard(tuple(tensor.shape), boxes, owner=owner)
+        boxes = declared[name] if name in declared else [_box(_whole_name(model, name), tensor, topology)]
+        shard = Shard(tuple(tensor.shape), tuple(boxes))
+        is_copy = id(tensor) in copies or not getattr(tensor, "is_firstly_shared", True)
+        owner = topology.replicas.rank == 0 and (shard.is_split or topology.tensor.rank == 0) and not is_copy
+        shards[name] = replace(shard, owner=owner)
     return shards
+
+
+def _shared_copies(model: Any) -> set[int]:
+    """The ids of a `PipelineLayer`'s tensors that an earlier stage holds too. Fleet means to mark them, but fails."""
+    later = (tie for tie in getattr(model, "shared_comm", {}).values() if model.global_rank != min(tie["ranks"]))
+    return {id(tensor) for tie in later for tensor in tie["layer"].state_dict().values()}
+
+
+def _whole_name(model: Any, name: str) -> str:
+    """With virtual stages, a `PipelineLayer` names a layer by its chunk's start and its place in that chunk."""
+    if getattr(model, "_num_virtual_pipeline_stages", 1) == 1:
+        return name
+    return re.sub(r"^(\d+)\.(\d+)\.", lambda found: f"{int(found[1]) + int(found[2])}.", name)
 
 
 def _box(name: str, tensor: Any, topology: "Topology") -> Box:

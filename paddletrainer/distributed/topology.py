@@ -1,5 +1,6 @@
 """Starts fleet for a layout, and gives this process a group for each axis."""
 
+import functools
 import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,6 +43,13 @@ class Topology:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Topology":
         return self
 
+    def among_stages(self, stages: tuple[int, ...]) -> Group:
+        """The ranks of this pipeline that have these pipeline ranks. On the others it is a group of one.
+
+        All processes of the job make this call.
+        """
+        return self.pipeline if len(stages) == self.pipeline.size else _among_stages(self.hcg, stages)
+
 
 _current = Topology()
 #: Each grid that has been connected, with fleet's state for it. Paddle never frees a group, so they are reused.
@@ -57,6 +65,8 @@ def start(layout: Layout, device: str) -> Topology:
     """Connect the job's processes, all of which make this call. Layers built afterwards follow `layout`."""
     global _current
     if layout.processes == 1:
+        # Fleet's PipelineLayer reads this even with one stage, and only accelerator builds set it.
+        paddle.distributed.ParallelEnv._device_id = 0
         _current = Topology(layout)
         return _current
     grid = layout.data, layout.sharding, layout.tensor, layout.pipeline, layout.order
@@ -120,3 +130,10 @@ def _product(hcg: Any, **axes: Group) -> Group:
         return first if second.size == 1 else second
     _, native = hcg.create_fuse_group(list(axes))
     return Group(native)
+
+
+@functools.cache
+def _among_stages(hcg: Any, stages: tuple[int, ...]) -> Group:
+    pipelines = hcg.topology().get_comm_list("pipe")
+    groups = [paddle.distributed.new_group([ranks[stage] for stage in stages]) for ranks in pipelines]
+    return Group(next((group for group in groups if group.is_member()), None))

@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 from paddle.base import core
+from paddle.distributed.fleet.utils import recompute
 
 __all__ = ["install"]
 
@@ -30,6 +31,8 @@ def install() -> None:
     paddle.device.synchronize = paddle.device.cuda.synchronize = _nothing
     # PipelineLayer reads a device id that only accelerator builds set.
     paddle.distributed.ParallelEnv._device_id = 0
+    # Its `recompute_interval` uses a variant of recompute that wants a GPU.
+    _fleet("meta_parallel.parallel_layers.pp_layers").recompute_hybrid = lambda context, *args: recompute(*args)
     # Fused buffers know no alignment for a CPU.
     fusion = _fleet("utils.tensor_fusion_helper")
     fusion.alignment["cpu"], fusion.__current_device_type__ = _ALIGNMENT, "cpu"
