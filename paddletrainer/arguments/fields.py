@@ -15,7 +15,16 @@ from enum import Enum
 from typing import Any
 
 from paddletrainer.arguments.secrets import MASK, is_secret
-from paddletrainer.arguments.values import Expected, allows_none, choose, convert, item_type, members, shown
+from paddletrainer.arguments.values import (
+    Expected,
+    allows_none,
+    choose,
+    convert,
+    item_type,
+    members,
+    named_choices,
+    shown,
+)
 from paddletrainer.errors import UserError
 
 __all__ = ["Field", "Support", "by_topic", "describe", "inert", "memory_saver", "refused", "setting"]
@@ -28,6 +37,9 @@ class Support(Enum):
     INERT = "inert"
     MEMORY_SAVER = "not built"
     REFUSED = "refused"
+
+
+_NOTES = {Support.INERT: "No effect here.", Support.MEMORY_SAVER: "Not built.", Support.REFUSED: "Refused."}
 
 
 @dataclass(frozen=True)
@@ -103,6 +115,11 @@ class Field:
         return str(self.metadata.get("help", ""))
 
     @property
+    def summary(self) -> str:
+        """The help, led by a warning if the field is not implemented."""
+        return f"{_NOTES.get(self.support, '')} {self.help}".strip()
+
+    @property
     def support(self) -> Support:
         return self.declaration.support if self.declaration else Support.IMPLEMENTED
 
@@ -111,6 +128,13 @@ class Field:
         """The default as it was written, or `dataclasses.MISSING`."""
         factory = self.source.default_factory
         return self.source.default if factory is MISSING else factory()
+
+    @property
+    def choices(self) -> list[Any]:
+        """The values to offer, for the field or for each of its items. Empty if it is free."""
+        kind = members(self.annotation)[0]
+        listed = self.metadata.get("choices") or named_choices(item_type(kind) or kind).values()
+        return [choice.value if isinstance(choice, Enum) else choice for choice in listed]
 
     @property
     def is_required(self) -> bool:

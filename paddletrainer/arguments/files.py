@@ -3,24 +3,19 @@
 import json
 import os
 import runpy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from paddletrainer.arguments.malformed import Malformed, TooDeep, check_size
 from paddletrainer.arguments.values import Unquoted
 from paddletrainer.errors import UserError
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
 
 YAML_SUFFIXES = (".yaml", ".yml")
 PathLike = str | os.PathLike[str]
-
-
-class _Malformed(Exception):
-    """The message says what is wrong with a file, and lacks only the file's name."""
 
 
 def read_config(path: PathLike) -> dict[str, Any]:
@@ -29,7 +24,9 @@ def read_config(path: PathLike) -> dict[str, Any]:
 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
-    return _read(path, _parse_yaml)
+    from paddletrainer.arguments.yaml_text import parse_yaml
+
+    return _read(path, parse_yaml)
 
 
 def read_python(path: PathLike) -> dict[str, Any]:
@@ -51,11 +48,10 @@ def read_text(path: PathLike) -> str:
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config file. Is it a data file?")
     try:
-        text = content.decode("utf-8-sig")
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: the text does not decode as UTF-8. Save the file as UTF-8.") from None
-    return text
 
 
 def _flattened(name: str, value: Any) -> dict[str, Any]:
@@ -64,33 +60,20 @@ def _flattened(name: str, value: Any) -> dict[str, Any]:
     return {key: item for inner in value for key, item in _flattened(inner, value[inner]).items()}
 
 
-def _read(path: PathLike, parse: Any) -> dict[str, Any]:
+def _read(path: PathLike, parse: Callable[[str], Any]) -> dict[str, Any]:
     text = read_text(path)
     if not text.strip():
         raise UserError(f"{path} is empty. It must hold settings by name.")
     try:
         settings = parse(text)
-        _check_size(settings)
-    except _Malformed as error:
-        raise UserError(f"{path}{error}") from None
+        check_size(settings)
+    except Malformed as error:
+        raise error.naming(path) from None
     except RecursionError:
-        raise UserError(f"{path}: values are nested more than {MAX_DEPTH} deep.") from None
+        raise TooDeep().naming(path) from None
     if not isinstance(settings, dict):
         raise UserError(f'{path} must hold settings by name, such as {{"output_dir": "out"}}, and nothing around them.')
     return settings
-
-
-def _check_size(settings: Any) -> None:
-    """Counts each value as often as it is referred to, so that YAML's aliases cannot multiply or loop."""
-    level, seen = [settings], 0
-    for _ in range(MAX_DEPTH + 1):
-        containers = [value for value in level if isinstance(value, dict | list)]
-        seen += sum(map(len, containers))
-        if seen > MAX_VALUES:
-            raise _Malformed(f": it holds more than {MAX_VALUES:,} values, the limit for a config file.")
-        level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
-    if level:
-        raise RecursionError
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -98,9 +81,9 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     settings: dict[Any, Any] = {}
     for key, value in pairs:
         if key in settings:
-            _check_size([settings[key], value])
+            check_size([settings[key], value])
             if settings[key] != value:
-                raise _Malformed(f": {str(key)[:100]} is set twice, to different values. Keep one.")
+                raise Malformed(f"{str(key)[:100]} is set twice, to different values. Keep one.")
         settings[key] = value
     return settings
 
@@ -109,9 +92,9 @@ def _parse_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_unique, parse_float=lambda typed: Unquoted.of(typed, float(typed)))
     except json.JSONDecodeError as error:
-        raise _Malformed(f", line {error.lineno}, column {error.colno}: invalid JSON. {_json_cause(error)}") from None
+        raise Malformed(f"invalid JSON at column {error.colno}. {_json_cause(error)}", error.lineno) from None
     except ValueError:
-        raise _Malformed(": it holds a number with thousands of digits.") from None
+        raise Malformed("it holds a number with thousands of digits.") from None
 
 
 def _json_cause(error: json.JSONDecodeError) -> str:
@@ -129,45 +112,3 @@ def _json_cause(error: json.JSONDecodeError) -> str:
     if "\0" in error.doc:
         return "It holds zero bytes, as UTF-16 does. Save the file as UTF-8."
     return f"{error.msg.removesuffix(' at')}."
-
-
-def _parse_yaml(text: str) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-            value = super().construct_object(node, deep)
-            is_typed = isinstance(node, yaml.ScalarNode) and not isinstance(value, str | None)
-            return Unquoted.of(node.value, value) if is_typed else value
-
-        def flatten_mapping(self, node: yaml.MappingNode) -> None:
-            own = [(key, value) for key, value in node.value if key.tag != "tag:yaml.org,2002:merge"]
-            if node not in checked:
-                checked.add(node)
-                _check_repeats(own)
-            super().flatten_mapping(node)
-            if len(node.value) > MAX_VALUES:
-                raise _Malformed(f": it holds more than {MAX_VALUES:,} values, the limit for a config file.")
-
-    checked: set[yaml.Node] = set()
-    try:
-        return yaml.load(text, Loader)
-    except yaml.MarkedYAMLError as error:
-        # Not the error's own text, which quotes the line and so may show a secret.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise _Malformed(f"{line}: invalid YAML: {error.problem}.") from None
-    except yaml.reader.ReaderError as error:
-        line = f", line {text.count(chr(10), 0, error.position) + 1}"
-        raise _Malformed(f"{line}: invalid YAML: {error.reason}. Save the file as UTF-8.") from None
-    except ValueError as error:
-        raise _Malformed(f": invalid YAML: {error}.") from None
-
-
-def _check_repeats(pairs: list[tuple[Any, Any]]) -> None:
-    seen: dict[str, Any] = {}
-    for key, value in pairs:
-        if not isinstance(key.value, str):
-            continue
-        earlier = seen.setdefault(key.value, value)
-        if earlier is not value and not (isinstance(value.value, str) and earlier.value == value.value):
-            raise _Malformed(f", line {key.start_mark.line + 1}: {key.value[:100]} is set twice. Keep one.")

@@ -10,8 +10,6 @@ from paddletrainer.errors import UserError
 
 __all__ = ["ArgumentsError", "Findings", "collecting"]
 
-_MOST_LISTED = 50
-
 
 class ArgumentsError(UserError):
     """One or more bad arguments, each a sentence in `problems`."""
@@ -23,7 +21,7 @@ class ArgumentsError(UserError):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return self.problems[0]
-        listed = "".join(f"\n  - {problem}" for problem in self.problems[:_MOST_LISTED])
+        listed = "".join(f"\n  - {problem}" for problem in self.problems)
         return f"The arguments have {len(self.problems)} problems:{listed}"
 
 

@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import MISSING
 from typing import Any
 
-from paddletrainer.arguments.fields import Field, Support
+from paddletrainer.arguments.fields import Field
 from paddletrainer.arguments.names import aliases
 from paddletrainer.arguments.secrets import plain
-from paddletrainer.arguments.values import item_type, members, named_choices
+from paddletrainer.arguments.values import item_type, members
 
-_NOTES = {Support.INERT: "No effect here.", Support.MEMORY_SAVER: "Not built.", Support.REFUSED: "Refused."}
 _METAVARS = {bool: "BOOL", int: "N", float: "X", str: "TEXT", dict: "JSON"}
 _PASSED_ON = ("metavar", "nargs", "const")
 
@@ -47,10 +46,9 @@ def _has_negation(field: Field, names: Collection[str]) -> bool:
 def _shape(field: Field) -> dict[str, Any]:
     kinds = members(field.annotation)
     items = next(filter(None, map(item_type, kinds)), None)
-    choices = named_choices(items or kinds[0]) or field.metadata.get("choices")
     scalar = (items and item_type(items)) or items or kinds[0]
     generic = _METAVARS.get(typing.get_origin(scalar) or scalar, "VALUE")
-    shape: dict[str, Any] = {"metavar": "|".join(map(str, choices)) if choices else generic}
+    shape: dict[str, Any] = {"metavar": "|".join(map(str, field.choices)) or generic}
     if field.declaration and field.declaration.read:
         shape |= {"nargs": "+", "action": _OneOrMore, "metavar": "WORD"}
     elif bool in kinds:
@@ -68,5 +66,5 @@ def _help(field: Field) -> str:
         ending = "Required."
     else:
         ending = "" if default is None or default == "" else f"Default: {plain(default, field.name)}."
-    text = " ".join(filter(None, (_NOTES.get(field.support), field.help.replace("%%", "%"), ending)))
-    return text.replace("%", "%%")
+    # A help text that was written for argparse has its percent signs doubled already.
+    return f"{field.summary.replace('%%', '%')} {ending}".strip().replace("%", "%%")

@@ -32,13 +32,16 @@ def aliases(known: Collection[str]) -> dict[str, str]:
     return {alias: name for alias in _RENAMES if alias not in known and (name := own_name(alias, known))}
 
 
-def suggestion(name: str, known: Collection[str]) -> str:
+def suggestion(name: str, known: Collection[str], prefix: str = "") -> str:
     """A sentence, with a leading space, that offers the nearest of `known`. Empty if none is near."""
     typed = name[:100].strip().lower().replace("-", "_")
-    containing = sorted((candidate for candidate in known if len(typed) > 3 and typed in candidate), key=len)
+    containing = sorted(
+        (candidate for candidate in known if len(typed) > 3 and typed in candidate),
+        key=lambda candidate: (len(candidate), candidate),
+    )
     nearest = (
         difflib.get_close_matches(typed, known, n=1, cutoff=0.85)
         or containing
         or difflib.get_close_matches(typed, known, n=1)
     )
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""

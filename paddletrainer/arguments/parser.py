@@ -1,16 +1,16 @@
 """Fills dataclasses from flags, from a config file, or from a file followed by flags that override it."""
 
 import argparse
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NoReturn
 
 from paddletrainer.arguments import files
 from paddletrainer.arguments.fields import Field, by_topic, describe
-from paddletrainer.arguments.findings import ArgumentsError, noting, reject
+from paddletrainer.arguments.findings import noting, reject
 from paddletrainer.arguments.flags import add_flags
 from paddletrainer.arguments.names import own_name, suggestion
 from paddletrainer.arguments.secrets import without_logins
@@ -18,6 +18,7 @@ from paddletrainer.errors import UserError
 
 __all__ = ["PdArgumentParser"]
 
+_MOST_UNKNOWN = 200  # any more, and the file is not a config at all
 _EPILOG = "A switch may stand alone or take true or false. One that is on by default is also turned off by --no_NAME."
 
 
@@ -41,13 +42,13 @@ class PdArgumentParser(argparse.ArgumentParser):
         self.dataclass_types = [dataclass_types] if isinstance(dataclass_types, type) else list(dataclass_types)
         self._fields = [field for cls in self.dataclass_types for field in by_topic(cls)]
         self._names = {field.name for field in self._fields}
+        self._is_splitting = False
         add_flags(self, self._fields)
 
     def parse_command(self, argv: Sequence[str]) -> tuple[Any, ...]:
         """Parse `[config.json | config.yaml] [--flag value ...]`. It prints no error, but raises a `UserError`."""
         self.usage = "%(prog)s [CONFIG] [--NAME VALUE ...]"
-        has_file = bool(argv) and not argv[0].startswith("-")
-        return self._parse(files.read_config, argv[0] if has_file else None, argv[has_file:])
+        return self._parse(files.read_config, *_file_and_flags(argv))
 
     def parse_args_into_dataclasses(
         self,
@@ -56,12 +57,12 @@ class PdArgumentParser(argparse.ArgumentParser):
         look_for_args_file: bool = True,
         args_filename: str | None = None,
     ) -> tuple[Any, ...]:
-        """Parse flags. They override the words in `args_filename` or, if it exists, in `<script>.args`."""
+        """Parse flags. They override the words in `args_filename`, by default `<script>.args`, if that file exists."""
         with self._exiting():
             argv = list(sys.argv[1:] if args is None else args)
-            beside_script = Path(sys.argv[0]).parent / f"{Path(sys.argv[0]).stem}.args" if sys.argv else None
-            if args_filename or (look_for_args_file and beside_script and beside_script.is_file()):
-                argv = _words_in(args_filename or str(beside_script)) + argv
+            path = args_filename or f"{os.path.splitext(sys.argv[0] if sys.argv else '')[0]}.args"
+            if (args_filename or look_for_args_file) and os.path.isfile(path):
+                argv = _words_in(path) + argv
             return self._parse(files.read_config, None, argv, return_remaining_strings)
 
     def parse_json_file(self, json_file: files.PathLike, return_remaining_strings: bool = False) -> tuple[Any, ...]:
@@ -86,12 +87,12 @@ class PdArgumentParser(argparse.ArgumentParser):
     def parse_dict(self, args: Mapping[str, Any]) -> tuple[Any, ...]:
         values, problems = self._renamed(args)
         unknown = [name for name in values if name not in self._names]
-        return self._build(values, problems + [self._unknown_key(name, None) for name in unknown])
+        return self._build(values, problems + self._unknown_keys(unknown, None))
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """As in argparse: one namespace of all values, converted, with defaults for the rest."""
         with self._exiting():
-            namespace, leftovers = super().parse_known_args(args, namespace)
+            namespace, leftovers = self._split(args, namespace)
             values, problems = _read_fields(self._fields, vars(namespace))
             reject(problems)
         vars(namespace).update({field.name: field.default for field in self._fields} | values)
@@ -104,7 +105,18 @@ class PdArgumentParser(argparse.ArgumentParser):
         return namespace
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(message)
+        """Bad flags are reported like any other bad input. Called by a script, it exits as in argparse."""
+        if self._is_splitting:
+            raise UserError(message)
+        super().error(message)
+
+    def _split(self, argv: Sequence[str] | None, namespace: Any = None) -> tuple[argparse.Namespace, list[str]]:
+        """The flags' values as they were typed, and the words that are left."""
+        self._is_splitting = True
+        try:
+            return super().parse_known_args(argv, namespace)
+        finally:
+            self._is_splitting = False
 
     @contextmanager
     def _exiting(self) -> Iterator[None]:
@@ -116,9 +128,7 @@ class PdArgumentParser(argparse.ArgumentParser):
 
     def _parse_file_and_flags(self, read: Callable[[Any], dict[str, Any]], keep_leftovers: bool) -> tuple[Any, ...]:
         with self._exiting():
-            argv = sys.argv[1:]
-            has_file = bool(argv) and not argv[0].startswith("-")
-            return self._parse(read, argv[0] if has_file else None, argv[has_file:], keep_leftovers)
+            return self._parse(read, *_file_and_flags(sys.argv[1:]), keep_leftovers)
 
     def _parse(
         self,
@@ -128,11 +138,11 @@ class PdArgumentParser(argparse.ArgumentParser):
         keep_leftovers: bool = False,
     ) -> tuple[Any, ...]:
         if {"-h", "--help"} & set(argv) and self.add_help:
-            super().parse_known_args(["--help"])
+            self._split(["--help"])
         stored, problems = self._renamed({} if path is None else read(path))
         by_hand = {action.dest for action in self._actions} - self._names - {"help"}
         stored_words = [word for name in stored if name in by_hand for word in self._as_flag(name, stored[name])]
-        namespace, leftovers = super().parse_known_args([*stored_words, *argv])
+        namespace, leftovers = self._split([*stored_words, *argv])
         flagged = {name: vars(namespace).pop(name) for name in self._names & vars(namespace).keys()}
         # A value given to `set_defaults` is the very object that argparse hands back, and the file overrides it.
         typed = {name: value for name, value in flagged.items() if value is not self._defaults.get(name, ...)}
@@ -140,7 +150,7 @@ class PdArgumentParser(argparse.ArgumentParser):
         if keep_leftovers:
             leftovers = [word for name in unknown for word in self._as_flag(name, stored[name])] + leftovers
         else:
-            problems += [self._unknown_key(name, path) for name in unknown] + self._unknown_flags(leftovers)
+            problems += self._unknown_keys(unknown, path) + self._unknown_flags(leftovers)
         instances = self._build(flagged | stored | typed, problems)
         return (*instances, *([namespace] if vars(namespace) else []), *([leftovers] if keep_leftovers else []))
 
@@ -170,19 +180,24 @@ class PdArgumentParser(argparse.ArgumentParser):
             return [flag] if (getattr(value, "value", value) == action.const) else []
         return [] if value is None else [flag, *map(str, value if isinstance(value, list) else [value])]
 
-    def _unknown_key(self, name: str, path: files.PathLike | None) -> str:
+    def _unknown_keys(self, names: Sequence[str], path: files.PathLike | None) -> list[str]:
         where = f"{path}: " if path else ""
-        return f"{where}{name[:100]} is not a known setting.{suggestion(name, self._names)}"
+        listed = names[:_MOST_UNKNOWN]
+        return [f"{where}{name[:100]} is not a known setting.{suggestion(name, self._names)}" for name in listed]
 
     def _unknown_flags(self, leftovers: Sequence[str]) -> list[str]:
         """The words after an unknown flag are not quoted, as one may be a secret."""
         flags = [word.partition("=")[0] for word in leftovers if word.startswith("--")]
         known = [flag[2:] for action in self._actions for flag in action.option_strings]
-        problems = [f"{flag} is not a known flag.{suggestion(flag[2:], known)}" for flag in flags]
+        problems = [f"{flag} is not a known flag.{suggestion(flag[2:], known, prefix='--')}" for flag in flags]
         if leftovers and not leftovers[0].startswith("--"):
             word = without_logins(leftovers[0].partition("=")[0])
             problems.append(f"{word!r} belongs to no flag. Write --NAME VALUE, after the config file if there is one.")
         return problems
+
+
+def _file_and_flags(argv: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    return (argv[0], argv[1:]) if argv and not argv[0].startswith("-") else (None, argv)
 
 
 def _read_fields(fields: Iterable[Field], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -193,6 +208,8 @@ def _read_fields(fields: Iterable[Field], given: Mapping[str, Any]) -> tuple[dic
                 values[field.name] = field.read(given[field.name])
             elif field.is_required or field.metadata.get("required"):
                 raise UserError(f"{field.name} is required. Give it in the config file, or as --{field.name}.")
+            elif field.declaration is None and isinstance(field.source.default, str) and field.choices:
+                values[field.name] = field.read(field.default)  # an enum's default is often written as its value
         except UserError as error:
             problems.append(str(error))
             values[field.name] = field.stand_in()
@@ -200,9 +217,8 @@ def _read_fields(fields: Iterable[Field], given: Mapping[str, Any]) -> tuple[dic
 
 
 def _words_in(path: str) -> list[str]:
+    text = files.read_text(path)
     try:
-        return shlex.split(files.read_text(path), comments=True)
-    except UserError:
-        raise
+        return shlex.split(text, comments=True)
     except ValueError as error:
-        raise ArgumentsError([f"{path}: {error}."]) from None
+        raise UserError(f"{path}: {error}.") from None

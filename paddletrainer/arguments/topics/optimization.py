@@ -10,7 +10,9 @@ class OptimizerArguments:
     """Optimizer and schedule."""
 
     optim: OptimizerNames = setting(
-        "adamw", "adamw, or adamw_custom, which is the same. The others are refused, as Paddle lacks them."
+        "adamw",
+        "Both are AdamW. PaddleNLP's other optimizers are refused, as Paddle lacks them.",
+        choices=("adamw", "adamw_custom"),
     )
     learning_rate: float = setting(5e-5, "The rate at the schedule's peak.", at_least=0)
     weight_decay: float = setting(0.0, "AdamW's decay. Biases and normalisation layers are exempt.", at_least=0)

@@ -1,0 +1,40 @@
+"""What can be wrong with the text of a config file, and the limits on what it holds."""
+
+from typing import Any
+
+from paddletrainer.errors import UserError
+
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+
+class Malformed(Exception):
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(cause)
+        self.line = line
+
+    def naming(self, path: object) -> UserError:
+        return UserError(f"{path}, line {self.line}: {self}" if self.line else f"{path}: {self}")
+
+
+class TooDeep(Malformed):
+    def __init__(self) -> None:
+        super().__init__(f"values are nested more than {MAX_DEPTH} deep, the limit for a config file.")
+
+
+class TooMany(Malformed):
+    def __init__(self) -> None:
+        super().__init__(f"it holds more than {MAX_VALUES:,} values, the limit for a config file.")
+
+
+def check_size(settings: Any) -> None:
+    """Counts a value as often as it is referred to, so that YAML's aliases can neither multiply nor loop."""
+    level, seen = [settings], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [value for value in level if isinstance(value, dict | list | tuple)]
+        seen += sum(map(len, containers))
+        if seen > MAX_VALUES:
+            raise TooMany
+        level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
+    if level:
+        raise TooDeep

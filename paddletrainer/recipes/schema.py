@@ -1,0 +1,28 @@
+"""`paddletrainer schema`: the JSON Schema of the config files."""
+
+import argparse
+import json
+import pkgutil
+
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.arguments.schema import json_schema
+
+__all__ = ["RECIPES", "argument_classes", "main"]
+
+RECIPES = ("finetune", "pretrain", "dpo")
+
+
+def argument_classes(recipe: str) -> tuple[type, ...]:
+    """The dataclasses that a recipe's config file fills."""
+    return pkgutil.resolve_name(f"paddletrainer.recipes.{recipe}:ARGUMENTS")
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="paddletrainer schema",
+        description="Print a JSON Schema. An editor uses it for a config file that names it under the key $schema.",
+    )
+    parser.add_argument("recipe", nargs="?", choices=RECIPES, help="without one, the schema is of TrainingArguments")
+    recipe = parser.parse_args(argv).recipe
+    classes = argument_classes(recipe) if recipe else (TrainingArguments,)
+    print(json.dumps(json_schema(classes, f"paddletrainer {recipe or 'TrainingArguments'}"), indent=2))
