@@ -40,7 +40,8 @@ class Logbook:
     def start_lap(self) -> None:
         self._lap_started = time.perf_counter()
 
-    def record(self, window: Window, update: Update, learning_rates: list[float]) -> None:
+    def record(self, window: Window, update: Update, learning_rates: list[float]) -> dict[str, float]:
+        """Count an update, and return its figures for a progress bar."""
         seconds = time.perf_counter() - self._lap_started
         flops = 0.0
         if self._flops_per_token and window.tokens:
@@ -57,6 +58,8 @@ class Logbook:
         self._last_update = {"grad_norm": update.grad_norm} if update.losses else {}
         for index, rate in enumerate(learning_rates):
             self._last_update[f"learning_rate_{index}" if index else "learning_rate"] = rate
+        figures = {"train_tokens_per_second": _per(window.tokens, seconds)} if window.tokens else {}
+        return figures | ({"loss": update.losses["loss"]} if update.losses else {})
 
     def close_interval(self) -> dict[str, Any] | None:
         """The log of the updates since the last one, if there were any."""

@@ -63,18 +63,18 @@ class Loop:
                 window = windows.take(batches, self.args.gradient_accumulation_steps)
             if window is None:
                 break
-            self._update(window, steps)
+            figures = self.logbook.record(window, self._update(window, steps), self._learning_rates)
             position.rows += self.feed.global_batch
             self.state.global_step += 1
             self.state.consumed_samples += window.rows
             self.state.epoch = self.plan.epochs_done(position)
-            trainer._fire("on_step_end")
+            trainer._fire("on_step_end", **figures)
             trainer._checkpoints.poll(self.state, trainer.control)
             self._log_evaluate_save()
         if not self.state.preempted:
             self._end_epoch(position)
 
-    def _update(self, window: Window, steps: Steps) -> None:
+    def _update(self, window: Window, steps: Steps) -> Update:
         trainer, number = self.trainer, self.state.global_step + 1
         trainer.engine.clear()
         self._own_batches = window.own
@@ -83,11 +83,10 @@ class Loop:
         if not window.items or self.plan.skips(number):
             self._note_learning_rates()
             trainer.engine.optimizers.advance_schedules()
-            update = Update()
-        else:
-            update = trainer.engine.update(window, steps, number)
-            trainer._fire("on_optimizer_end", scaler=trainer.scaler)
-        self.logbook.record(window, update, self._learning_rates)
+            return Update()
+        update = trainer.engine.update(window, steps, number)
+        trainer._fire("on_optimizer_end", scaler=trainer.scaler)
+        return update
 
     @contextmanager
     def _observe(self, index: int, size: int, inputs: Any) -> Iterator[None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 __all__ = [
+    "PREFIX_CHECKPOINT_DIR",
     "TRAINER_STATE_NAME",
     "EvalLoopOutput",
     "EvalPrediction",
@@ -19,6 +20,7 @@ __all__ = [
     "TrainerState",
 ]
 
+PREFIX_CHECKPOINT_DIR = "checkpoint"
 TRAINER_STATE_NAME = "trainer_state.json"
 
 

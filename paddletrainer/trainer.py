@@ -39,6 +39,7 @@ from paddletrainer.optimization import defaults
 from paddletrainer.overrides import overridden_methods, takes, warn_of_uncalled_hooks
 from paddletrainer.scores import find_score, improvement, require_score
 from paddletrainer.state import (
+    PREFIX_CHECKPOINT_DIR,
     TRAINER_STATE_NAME,
     EvalLoopOutput,
     PredictionOutput,
@@ -218,7 +219,7 @@ class Trainer:
         """Do what `self.control` asks for. Logs still see the update's gradients; evaluations and saves do not."""
         assert self._loop is not None
         if self.control.should_log and (logs := self._loop.logbook.close_interval()):
-            self.log(logs, **kwargs)
+            self.log(logs | self.callback_handler.training_logs(self.engine), **kwargs)
         if self.control.should_evaluate or self.control.should_save:
             self.engine.clear()
         metrics = None
@@ -239,7 +240,9 @@ class Trainer:
             state.best_metric = score
             if IntervalStrategy(args.save_strategy) is not IntervalStrategy.NO:
                 # Saved even between the regular saves, so that the best score always has its checkpoint.
-                state.best_model_checkpoint = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+                state.best_model_checkpoint = os.path.join(
+                    args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+                )
                 self.control.should_save = True
 
     def _steps(self) -> Steps:
@@ -421,14 +424,14 @@ class Trainer:
         output.metrics.update(rates(prefix, perf_counter() - started, rows, steps))
         return output
 
-    def _evaluate_each(self, datasets: Any, ignore_keys: Any, prefix: str) -> dict[str, Any]:
+    def _evaluate_each(self, datasets: Any, ignore_keys: Any, prefix: str, **keywords: Any) -> dict[str, Any]:
         # By keyword, because subclasses reorder the parameters of `evaluate`.
         if not isinstance(datasets, dict):
             return self.evaluate(ignore_keys=ignore_keys) or {}
         metrics: dict[str, Any] = {}
         for name, dataset in datasets.items():
             metrics |= self.evaluate(
-                eval_dataset=dataset, ignore_keys=ignore_keys, metric_key_prefix=f"{prefix}_{name}"
+                eval_dataset=dataset, ignore_keys=ignore_keys, metric_key_prefix=f"{prefix}_{name}", **keywords
             )
         return metrics
 

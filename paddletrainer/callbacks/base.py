@@ -67,6 +67,10 @@ class TrainerCallback:
     def on_train_end(self, args: Args, state: State, control: Control, **kwargs: Any) -> Control | None:
         """Training is over."""
 
+    def training_logs(self, engine: Any) -> dict[str, Any]:
+        """Entries to add to a training log, before any callback sees it."""
+        return {}
+
     def while_evaluating(self, engine: Any) -> AbstractContextManager[Any]:
         """A block around each evaluation and prediction."""
         return nullcontext()

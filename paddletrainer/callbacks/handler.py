@@ -87,16 +87,21 @@ class CallbackHandler(TrainerCallback):
             "engine": self.engine,
             **kwargs,
         }
-        for callback in self.callbacks.copy():  # a callback may add or remove others
-            method = getattr(callback, event, None)
-            if method is not None and (result := method(args, state, control, **keywords)) is not None:
+        for hook in self._hooks(event):
+            if (result := hook(args, state, control, **keywords)) is not None:
                 control = result
         return control
+
+    def training_logs(self, engine: Any) -> dict[str, Any]:
+        return {key: value for hook in self._hooks("training_logs") for key, value in hook(engine).items()}
 
     @contextmanager
     def while_evaluating(self, engine: Any) -> Iterator[None]:
         with ExitStack() as blocks:
-            for callback in self.callbacks:
-                if hasattr(callback, "while_evaluating"):  # a callback may come from PaddleNLP
-                    blocks.enter_context(callback.while_evaluating(engine))
+            for hook in self._hooks("while_evaluating"):
+                blocks.enter_context(hook(engine))
             yield
+
+    def _hooks(self, name: str) -> list[Any]:
+        """A callback that derives from PaddleNLP's class lacks some of ours."""
+        return [getattr(callback, name) for callback in self.callbacks if hasattr(callback, name)]

@@ -117,14 +117,11 @@ class StreamLoader(paddle.io.DataLoader):
         _seed_draws(self._seed, epoch)
         stream, size = iter(self.dataset), self.batching.global_size
         skip(stream, start)
-        for first in itertools.count(start, size):
-            rows = list(itertools.islice(stream, size))
-            if not (usable := self.batching.usable(len(rows), is_whole_epoch=first == 0)):
-                return
+        for first, rows in zip(itertools.count(start, size), self.batching.global_batches(stream, start)):
             # A collator draws from generators of its own, so that the stream's go the same way when rows are skipped.
             with rng.preserved():
                 _seed_draws(self._seed, epoch, first, self.batching.rank)
-                window = [self.collate_fn(list(batch)) for batch in self.batching.deal(rows[:usable])]
+                window = [self.collate_fn(list(batch)) for batch in self.batching.deal(rows)]
             yield window
 
 

@@ -1,5 +1,6 @@
 """Which rows each data rank takes, and when. One global order serves every layout."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -37,6 +38,14 @@ class Batching:
             first = start + self.rank * each + min(self.rank, spare)
             if size := each + (self.rank < spare):
                 yield rows[first : first + size]
+
+    def global_batches(self, stream: Iterator[Row], start: int = 0) -> Iterator[list[Row]]:
+        """The rest of a stream that has given `start` rows, in global batches."""
+        for first in itertools.count(start, self.global_size):
+            rows = list(itertools.islice(stream, self.global_size))
+            if not (usable := self.usable(len(rows), is_whole_epoch=first == 0)):
+                return
+            yield rows[:usable]
 
     def count(self, rows: int) -> int:
         """How many micro-batches `deal` makes of so many rows."""

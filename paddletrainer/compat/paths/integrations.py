@@ -1,0 +1,21 @@
+"""PaddleNLP's `trainer.integrations`."""
+
+from paddletrainer.callbacks.base import TrainerCallback
+from paddletrainer.callbacks.trackers import (
+    INTEGRATION_TO_CALLBACK,
+    MLflowCallback,
+    TensorBoardCallback,
+    VisualDLCallback,
+    WandbCallback,
+    rewrite_logs,
+)
+
+__all__ = [
+    "INTEGRATION_TO_CALLBACK",
+    "MLflowCallback",
+    "TensorBoardCallback",
+    "TrainerCallback",
+    "VisualDLCallback",
+    "WandbCallback",
+    "rewrite_logs",
+]

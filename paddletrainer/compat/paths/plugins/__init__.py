@@ -1,0 +1,1 @@
+"""PaddleNLP's `trainer.plugins`."""

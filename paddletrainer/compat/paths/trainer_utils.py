@@ -1,0 +1,40 @@
+"""PaddleNLP's `trainer.trainer_utils`."""
+
+from paddletrainer.arguments import IntervalStrategy, OptimizerNames, SchedulerType, ShardingOption
+from paddletrainer.arguments import IntervalStrategy as EvaluationStrategy
+from paddletrainer.checkpoint import get_last_checkpoint
+from paddletrainer.compat.helpers import (
+    IterableDatasetShard,
+    log_trainer_start,
+    set_hyrbid_parallel_seed,
+    speed_metrics,
+)
+from paddletrainer.data.loading import has_length
+from paddletrainer.distributed.rng import set_seed
+from paddletrainer.memory import MemoryTracker as TrainerMemoryTracker
+from paddletrainer.nested import find_batch_size
+from paddletrainer.optimization.schedules import get_scheduler
+from paddletrainer.state import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, EvalPrediction, PredictionOutput, TrainOutput
+
+__all__ = [
+    "PREFIX_CHECKPOINT_DIR",
+    "EvalLoopOutput",
+    "EvalPrediction",
+    "EvaluationStrategy",
+    "IntervalStrategy",
+    "IterableDatasetShard",
+    "OptimizerNames",
+    "PredictionOutput",
+    "SchedulerType",
+    "ShardingOption",
+    "TrainOutput",
+    "TrainerMemoryTracker",
+    "find_batch_size",
+    "get_last_checkpoint",
+    "get_scheduler",
+    "has_length",
+    "log_trainer_start",
+    "set_hyrbid_parallel_seed",
+    "set_seed",
+    "speed_metrics",
+]
