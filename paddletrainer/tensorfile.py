@@ -4,6 +4,7 @@ NumPy has no bfloat16, so a host array holds it as uint16, as Paddle does. The s
 such an array nor write a file whose tensors are not all in memory at once, which is why this module exists.
 """
 
+import contextlib
 import json
 import math
 import os
@@ -29,6 +30,7 @@ __all__ = [
     "from_host",
     "host_dtype",
     "host_view",
+    "replacing",
     "save",
     "to_host",
     "write",
@@ -181,8 +183,20 @@ def save(
 ) -> None:
     """Write arrays that are already in memory to a safetensors file."""
     specs = {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
-    with open(path, "wb") as file:
+    with replacing(Path(path)) as file:
         write(file, specs, arrays.__getitem__, metadata)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Stream]:
+    """A file that takes the name `path` once it is complete. Until then, the old one can still be read."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _header(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> bytes:

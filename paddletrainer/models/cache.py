@@ -1,0 +1,49 @@
+"""The keys and values of the tokens so far, for generation."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+
+from paddletrainer.models import kernels
+from paddletrainer.models.precision import cast, widened
+from paddletrainer.models.tokens import Samples
+
+__all__ = ["KeyValueCache"]
+
+
+class KeyValueCache:
+    """For each layer, [rows, heads, length, D] of keys and of values. Prompts are padded on the left."""
+
+    def __init__(self, prompt_lengths: np.ndarray) -> None:
+        self._rows, self._width = len(prompt_lengths), int(prompt_lengths.max())
+        self._padding = self._width - prompt_lengths
+        self._layers: dict[int, tuple[paddle.Tensor, paddle.Tensor]] = {}
+
+    def attend(
+        self, layer: int, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, samples: Samples, window: int | None
+    ) -> paddle.Tensor:
+        """A layer's first call is for the prompts' tokens, and each later one for one new token a row."""
+        if layer not in self._layers:
+            self._layers[layer] = self._by_row(k), self._by_row(v)
+            return kernels.attend(q, k, v, samples, window, 0.0)
+        keys, values = (
+            paddle.concat([old, new[: self._rows].unsqueeze(2)], axis=2)
+            for old, new in zip(self._layers[layer], (k, v), strict=True)
+        )
+        self._layers[layer] = keys, values
+        queries = q[: self._rows].reshape([self._rows, k.shape[1], -1, q.shape[-1]]) * q.shape[-1] ** -0.5
+        scores = widened(paddle.matmul(queries, keys, transpose_y=True))
+        weights = F.softmax(scores + paddle.to_tensor(self._mask(keys.shape[2], window), scores.dtype))
+        mixed = (cast(weights, values.dtype) @ values).reshape([self._rows, *q.shape[1:]])
+        # Under sequence parallel, filler follows the rows.
+        return mixed if len(q) == self._rows else paddle.concat([mixed, q[self._rows :]])
+
+    def _by_row(self, flat: paddle.Tensor) -> paddle.Tensor:
+        is_real = np.arange(self._width) >= self._padding[:, None]
+        sources = np.maximum(np.cumsum(is_real) - 1, 0)
+        by_row = paddle.gather(flat, paddle.to_tensor(sources)).reshape([self._rows, self._width, *flat.shape[1:]])
+        return by_row.transpose([0, 2, 1, 3]).contiguous()
+
+    def _mask(self, length: int, window: int | None) -> np.ndarray:
+        first_seen = np.maximum(self._padding, length - (window or length))
+        return np.where(np.arange(length) >= first_seen[:, None], 0, -np.inf)[:, None, None]

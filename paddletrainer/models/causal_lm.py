@@ -1,0 +1,199 @@
+"""The language model as users and the Trainer see it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddletrainer.distributed import topology
+from paddletrainer.distributed.shard import Box
+from paddletrainer.errors import UserError
+from paddletrainer.models import adapter, folder, generation, kernels, outputs, parameters, shapes, tokens
+from paddletrainer.models.adapter import LoRAConfig
+from paddletrainer.models.backbone import Backbone
+from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.head import Head, Wanted
+from paddletrainer.models.precision import computing
+from paddletrainer.models.region import Region
+from paddletrainer.models.weights import LazyTensors
+from paddletrainer.objective import report_loss_parts
+
+__all__ = ["CausalLM"]
+
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+class CausalLM(paddle.nn.Layer):
+    """This process's part of a decoder, on the layout of the training arguments. `AutoModelForCausalLM` builds it."""
+
+    #: The model plans its work from the batch's values, which it could not read from a device without waiting.
+    takes_host_inputs = True
+
+    def __init__(self, config: DecoderConfig, dtype: Any = None) -> None:
+        super().__init__()
+        self.config, self.topology = config, topology.current()
+        if problems := shapes.layout_problems(config, self.topology.layout):
+            raise UserError(" ".join(problems))
+        #: The settings of the adapter, if the model has one.
+        self.lora_config: LoRAConfig | None = None
+        #: Whether evaluation logs `eval_accuracy`, the share of labels that have the largest logit.
+        self.report_accuracy = False
+        if paddle.get_device() != "cpu":
+            kernels.try_fused(config.head_dim, self.topology.world)
+        dtype = _parameter_dtype(dtype)
+        region = Region(self.topology.tensor, self.topology.layout.sequence_parallel)
+        self.model = Backbone(config, self.topology, region, dtype)
+        if self.model.stage_count - 1 in self.model.stages:
+            tied_to = self.model.embed_tokens if config.tie_word_embeddings and 0 in self.model.stages else None
+            self.lm_head = Head(config, region, dtype, tied_to)
+
+    def forward(
+        self,
+        input_ids: Any,
+        position_ids: Any = None,
+        attention_mask: Any = None,
+        labels: Any = None,
+        return_logits: bool = True,
+        per_sample: bool = False,
+    ) -> Any:
+        """`(logits,)`, or with `labels`, `(loss, logits)`. The inputs are [rows, tokens].
+
+        `attention_mask` is 0 at padding. A position of 0 starts a sample, which sees nothing before it. `labels` are
+        already shifted: each is the token after its input, or negative. The loss is the mean over labelled tokens.
+        Without `return_logits` the result is `(loss,)`. With `per_sample` it is each sample's summed log-probability
+        and its number of labels.
+        """
+        if self.model.stage_count > 1:
+            raise UserError(
+                "Under pipeline parallel, a process holds only its own stages of the model. "
+                "Use the Trainer's train, evaluate or predict, or the model's generate."
+            )
+        return self.run_stage(0, None, input_ids, position_ids, attention_mask, labels, return_logits, per_sample)
+
+    def run_stage(
+        self,
+        stage: int,
+        hidden: paddle.Tensor | None,
+        input_ids: Any,
+        position_ids: Any = None,
+        attention_mask: Any = None,
+        labels: Any = None,
+        return_logits: bool = True,
+        per_sample: bool = False,
+    ) -> Any:
+        """One pipeline stage's share of `forward`: hidden states for the next stage, or from the last, the result."""
+        if per_sample and labels is None:
+            raise UserError("per_sample scores each sample's labels, but no labels were given.")
+        loss_only = labels is not None and (per_sample or not return_logits)
+        flat = self.flatten(input_ids, position_ids, attention_mask, labels, labelled_only=loss_only)
+        with computing(self.dtype) as dtypes:
+            hidden = self.model(stage, hidden, flat, dtypes)
+            if stage < self.model.stage_count - 1:
+                return hidden
+            if labels is None:
+                return outputs.Logits(self.lm_head(hidden, flat, Wanted.LOGITS))
+            if per_sample:
+                counts = np.bincount(flat.owners[flat.labels[: len(flat.owners)] >= 0], minlength=flat.sample_count)
+                return outputs.SampleScores(self.lm_head(hidden, flat, Wanted.LOG_PROBS), paddle.to_tensor(counts))
+            if self.report_accuracy and not self.training:
+                report_loss_parts({"accuracy": self.lm_head(hidden, flat, Wanted.ACCURACY)})
+            loss = self.lm_head(hidden, flat, Wanted.LOSS)
+        if loss_only:
+            return outputs.Loss(loss)
+        return outputs.LossAndLogits(loss, lambda: self.lm_head(hidden, flat, Wanted.LOGITS))
+
+    def flatten(self, *inputs: Any, labelled_only: bool = False) -> tokens.Tokens:
+        multiple = self.topology.tensor.size if self.topology.layout.sequence_parallel else 1
+        return tokens.flatten(self.config, *inputs, labelled_only=labelled_only, multiple=multiple)
+
+    def generate(self, input_ids: Any, attention_mask: Any = None, **settings: Any) -> generation.Generated:
+        """Continue each prompt. `settings` are those of `generation.Decoding`. Returns the new ids and their scores."""
+        return generation.generate(self, input_ids, attention_mask, **settings)
+
+    @property
+    def dtype(self) -> paddle.dtype:
+        """That of the parameters."""
+        return next(parameter for _, parameter in self.named_parameters()).dtype
+
+    # Weights in and out.
+
+    def load_weights(self, wholes: Mapping[str, np.ndarray]) -> None:
+        """Take this process's slices of those whole tensors that are given."""
+        for _, parameter, boxes in self._sliced(unique=True):
+            if boxes[0].name in wholes:
+                parameters.fill(parameter, boxes, wholes)
+
+    def save_pretrained(
+        self, save_dir: str | os.PathLike[str], state_dict: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        """Write a folder for this project and for transformers; with an adapter, the adapter alone, as peft does.
+
+        `state_dict` holds whole tensors. A model that is spread over processes gets them from `Trainer.save_model`.
+        """
+        wholes = self._whole_tensors() if state_dict is None else state_dict
+        if self.lora_config:
+            adapter.write_adapter(save_dir, self.config, self.lora_config, wholes)
+        else:
+            folder.write_model(save_dir, self.config, wholes, self._dtype_name)
+
+    def save_config(self, save_dir: str | os.PathLike[str]) -> None:
+        """Write all that `save_pretrained` does, but the weights."""
+        if self.lora_config:
+            adapter.write_adapter_config(save_dir, self.config, self.lora_config)
+        else:
+            folder.write_config(save_dir, self.config, self._dtype_name)
+
+    # What the Trainer asks of a model.
+
+    def loss_count(self, inputs: Mapping[str, Any]) -> int:
+        if inputs.get("labels") is None:
+            return len(inputs["input_ids"])
+        return int(tokens.labelled(inputs["labels"], inputs.get("attention_mask")).sum())
+
+    def training_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**inputs, "return_logits": False}
+
+    def flops_per_token(self, length: int) -> float:
+        return shapes.flops_per_token(self.config, length, trains_weights=self.lora_config is None)
+
+    def weight_boxes(self) -> dict[str, tuple[Box, ...]]:
+        return {name: boxes for name, _, boxes in self._sliced()}
+
+    def checkpoint_names(self) -> set[str]:
+        """With an adapter, the base is left out of checkpoints."""
+        names = set(self.weight_boxes())
+        return {name for name in names if name.endswith(("_A", "_B"))} if self.lora_config else names
+
+    def tied_parameters(self) -> list[paddle.Tensor]:
+        """This process's copy of a weight that the first and the last pipeline stage both hold."""
+        if not self.config.tie_word_embeddings or self.topology.pipeline.size == 1:
+            return []
+        return [parameter for _, parameter, boxes in self._sliced() if boxes[0].name == shapes.EMBEDDING]
+
+    @property
+    def _dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("paddle.")
+
+    def _sliced(self, unique: bool = False) -> Iterator[tuple[str, paddle.Tensor, tuple[Box, ...]]]:
+        """Each parameter, with its name and its boxes. With `unique`, a tied one comes once."""
+        seen = set()
+        for path, layer in self.named_sublayers():
+            for name, boxes in layer.boxes.items() if isinstance(layer, parameters.SlicedLayer) else ():
+                if not unique or id(getattr(layer, name)) not in seen:
+                    seen.add(id(getattr(layer, name)))
+                    yield f"{path}.{name}", getattr(layer, name), boxes
+
+    def _whole_tensors(self) -> Mapping[str, np.ndarray]:
+        if self.topology.model.size > 1 or self.topology.layout.sharding_stage == 3:
+            raise UserError("This process holds only a part of the model. Save it with Trainer.save_model.")
+        holders = {box.name: (parameter, boxes) for _, parameter, boxes in self._sliced() for box in boxes}
+        return LazyTensors(holders, lambda name: parameters.gather(*holders[name], self.topology.tensor)[name])
+
+
+def _parameter_dtype(dtype: Any) -> paddle.dtype:
+    name = str(dtype or paddle.get_default_dtype()).removeprefix("paddle.")
+    if name not in _DTYPES:
+        raise UserError(f'dtype is "{name}", which a model cannot have. Use {", ".join(_DTYPES)}.')
+    return getattr(paddle, name)

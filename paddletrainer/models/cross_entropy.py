@@ -1,0 +1,141 @@
+"""The cross-entropy of `hidden @ weight.T`, a chunk of tokens at a time, so that all logits never exist at once.
+
+Each rank of a tensor group holds some rows of the weight. The ranks exchange a few numbers per token, and no logits.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddletrainer.distributed.group import Group
+from paddletrainer.models import kernels
+from paddletrainer.models.precision import cast, wide_dtype, widened
+
+__all__ = ["Targets", "accuracy", "mean_loss", "token_losses"]
+
+#: The most logits in a chunk, by whether it lies on a CPU.
+LOGITS_AT_ONCE = {True: 2**24, False: 2**27}
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A label for each token, and the stretch of the vocabulary that this rank holds."""
+
+    labels: np.ndarray
+    rows: range
+    vocab_size: int
+    group: Group
+
+    def chunks(self, on_cpu: bool) -> list[slice]:
+        """Equal stretches of the tokens, which are the same on all ranks."""
+        most = max(LOGITS_AT_ONCE[on_cpu] * self.group.size // self.vocab_size, 1)
+        count = math.ceil(len(self.labels) / most)
+        return [slice(len(self.labels) * i // count, len(self.labels) * (i + 1) // count) for i in range(count)]
+
+    def places(self, chunk: slice, dtype: paddle.dtype) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """Where each label lies in the chunk's flattened logits, and 1 or 0 for whether this rank holds it."""
+        columns = self.labels[chunk] - self.rows.start
+        is_mine = (columns >= 0) & (columns < len(self.rows))
+        flat = np.arange(len(columns)) * len(self.rows) + columns * is_mine
+        return paddle.to_tensor(flat), paddle.to_tensor(is_mine).astype(dtype)
+
+
+def mean_loss(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> paddle.Tensor:
+    """The mean over the tokens. Its gradients are found along with it, so the logits are computed once."""
+    return _CrossEntropy.apply(hidden, cast(weight, hidden.dtype), targets, True, paddle.is_grad_enabled())
+
+
+def token_losses(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> paddle.Tensor:
+    """Each token's loss. The backward pass computes the logits again, since only then is each token's weight known."""
+    return _CrossEntropy.apply(hidden, cast(weight, hidden.dtype), targets, False, False)
+
+
+@paddle.no_grad()
+def accuracy(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> paddle.Tensor:
+    """The share of the tokens whose label has the largest logit. Of equal logits, the first counts."""
+    weight, hits = cast(weight, hidden.dtype), []
+    for chunk in targets.chunks(hidden.place.is_cpu_place()):
+        logits = widened(paddle.matmul(hidden[chunk], weight, transpose_y=True))
+        columns = logits.argmax(-1, keepdim=True)
+        mine = logits.take_along_axis(columns, -1).flatten()
+        ids = (columns.flatten() + targets.rows.start).astype("float64")
+        ids = paddle.where(mine == targets.group.max_(mine.clone()), ids, paddle.full_like(ids, targets.vocab_size))
+        hits.append(-targets.group.max_(-ids) == paddle.to_tensor(targets.labels[chunk], "float64"))
+    return paddle.concat(hits).astype("float64").mean()
+
+
+class _CrossEntropy(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets, mean: bool, ahead: bool
+    ) -> paddle.Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.targets, ctx.mean = targets, mean
+        ctx.wanted = not hidden.stop_gradient, not weight.stop_gradient
+        losses, gradients = _sweep(hidden, weight, targets, ctx.wanted if ahead else (False, False))
+        ctx.found_ahead = gradients if ahead else None
+        return losses.mean() if mean else losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensor()
+        gradients, ctx.found_ahead = ctx.found_ahead, None
+        if gradients is None:
+            _, gradients = _sweep(hidden, weight, ctx.targets, ctx.wanted, None if ctx.mean else upstream)
+        if ctx.mean:
+            factor = upstream / len(ctx.targets.labels)
+            gradients = [None if total is None else _scale_(total, factor) for total in gradients]
+        return tuple(None if gradient is None else cast(gradient, hidden.dtype) for gradient in gradients)
+
+
+def _sweep(
+    hidden: paddle.Tensor,
+    weight: paddle.Tensor,
+    targets: Targets,
+    wanted: tuple[bool, bool],
+    factors: paddle.Tensor | None = None,
+) -> tuple[paddle.Tensor, list[paddle.Tensor | None]]:
+    """Each token's loss, and the `wanted` gradients of their sum, in which each counts by its factor."""
+    losses, for_hidden, for_weight = [], [], None
+    for chunk in targets.chunks(hidden.place.is_cpu_place()):
+        states = hidden[chunk]
+        loss, errors = _loss_and_errors(states, weight, targets, chunk)
+        losses.append(loss)
+        if wanted[0]:
+            for_hidden.append(widened(errors @ weight))
+        if wanted[1]:
+            states = states if factors is None else cast(widened(states) * factors[chunk].unsqueeze(1), states.dtype)
+            part = widened(paddle.matmul(errors, states, transpose_x=True))
+            for_weight = part if for_weight is None else for_weight.add_(part)
+            del part
+        del errors
+    joined = paddle.concat(for_hidden) if for_hidden else None
+    if joined is not None and factors is not None:
+        joined = joined * factors.unsqueeze(1)
+    return paddle.concat(losses), [joined, for_weight]
+
+
+def _loss_and_errors(
+    states: paddle.Tensor, weight: paddle.Tensor, targets: Targets, chunk: slice
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Each token's loss, and its gradient by this rank's logits: the probabilities, less one at the label."""
+    group = targets.group
+    logits = widened(paddle.matmul(states, weight, transpose_y=True))
+    places, is_mine = targets.places(chunk, wide_dtype(states.dtype))
+    label_logits = group.sum_(paddle.gather(logits.flatten(), places) * is_mine)
+    probabilities, log_sums = kernels.softmax(logits)
+    if group.size > 1:
+        mine, largest = log_sums, group.max_(log_sums.clone())
+        log_sums = largest + group.sum_((mine - largest).exp()).log()
+        probabilities.multiply_((mine - log_sums).exp().unsqueeze(1))
+    errors = probabilities.flatten()
+    errors.scatter_(places, paddle.gather(errors, places) - is_mine)
+    return log_sums - label_logits, cast(errors.reshape(logits.shape), states.dtype)
+
+
+def _scale_(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
+    # A CPU multiplies by a number four times as fast as by a tensor, while a GPU would have to wait for the number.
+    return x.scale_(factor.item()) if x.place.is_cpu_place() and x.dtype == paddle.float32 else x.multiply_(factor)

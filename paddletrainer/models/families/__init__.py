@@ -1,0 +1,61 @@
+"""The model families. To add one, write its file and list it here."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from paddletrainer.errors import UserError
+from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.families import common, gpt2, llama, mistral, qwen2, qwen3
+from paddletrainer.models.families.family import Family
+from paddletrainer.models.jsonfile import Settings
+
+__all__ = ["FAMILIES", "read_config"]
+
+FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in (gpt2, llama, mistral, qwen2, qwen3)}
+
+
+def read_config(
+    stored: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    name_or_path: str = "",
+    generation: Mapping[str, Any] | None = None,
+) -> DecoderConfig:
+    """Check the contents of a `config.json`, with `overrides` in place of its own values."""
+    origin = f"The config.json of {name_or_path}" if name_or_path else "The model's config"
+    family, values = _family_of(Settings(stored, origin))
+    values = _overridden(_unaliased(values, family), _unaliased(overrides, family))
+    values = common.without_paddlenlp_keys(Settings(values, origin))
+    values |= {"model_type": family.model_type, "architectures": [family.architecture]}
+    settings = Settings(values, origin)
+    config = family.read(settings)
+    token_ids = common.read_shared_settings(settings)
+    settings.refuse_the_rest()
+    return replace(config, **token_ids, name_or_path=name_or_path, settings=values, generation=generation or {})
+
+
+def _family_of(settings: Settings) -> tuple[Family, Mapping[str, Any]]:
+    model_type = settings.values.get("model_type")
+    for family in FAMILIES.values():
+        if model_type == family.model_type:
+            return family, settings.values
+        if isinstance(model_type, str) and model_type in family.dialects:
+            return family, family.dialects[model_type](settings)
+    found = "has no model_type" if model_type is None else f'has the model_type "{model_type}", an unknown model family'
+    raise UserError(f"{settings.origin} {found}. The built-in families are {', '.join(FAMILIES)}.")
+
+
+def _unaliased(values: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    own = {key: value for key, value in values.items() if key not in family.aliases}
+    return own | {key: values[alias] for alias, keys in family.aliases.items() if alias in values for key in keys}
+
+
+def _overridden(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override also displaces what the file derives from it, or holds under another name."""
+    if overrides.keys() & {"num_hidden_layers", "use_sliding_window", "max_window_layers"}:
+        values.pop("layer_types", None)
+    if "rope_parameters" in overrides:
+        values = {key: value for key, value in values.items() if key not in ("rope_theta", "rope_scaling")}
+    elif "rope_theta" in overrides and isinstance(values.get("rope_parameters"), dict):
+        overrides["rope_parameters"] = values["rope_parameters"] | {"rope_theta": overrides.pop("rope_theta")}
+    return values | overrides

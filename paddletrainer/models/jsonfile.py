@@ -1,0 +1,105 @@
+"""The JSON files of a model's folder, read one checked setting at a time."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from paddletrainer.errors import UserError
+
+__all__ = ["Settings", "read_json", "write_json"]
+
+_REQUIRED: Any = object()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"There is no {path.name} in {path.parent}. Give the folder that holds it.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+class Settings:
+    """Hands out the values of a JSON object and notes which were asked for, so that none is ignored unseen.
+
+    Null stands for the default. A setting without a default is required.
+    """
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values = values
+        self.origin = origin
+        self._known: set[str] = set()
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        self._known.add(key)
+        value = self.values.get(key)
+        if value is None and default is _REQUIRED:
+            raise UserError(f"{self.origin} lacks the setting {key}. Add it.")
+        return default if value is None else value
+
+    def count(self, key: str, default: Any = _REQUIRED, least: int = 1) -> Any:
+        value = self.get(key, default)
+        if value is not default and not (type(value) is int and value >= least):
+            raise self.error(key, f"It must be a whole number, {least} or more.")
+        return value
+
+    def number(self, key: str, default: Any = _REQUIRED) -> Any:
+        value = self.get(key, default)
+        if value is not default and not (type(value) in (int, float) and 0 < value < math.inf):
+            raise self.error(key, "It must be a number above 0.")
+        return value
+
+    def rate(self, key: str, default: float = 0.0) -> float:
+        value = self.get(key, default)
+        if not (type(value) in (int, float) and 0 <= value < 1):
+            raise self.error(key, "It must be at least 0 and below 1.")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.error(key, "It must be true or false.")
+        return value
+
+    def choice(self, key: str, *choices: Any) -> Any:
+        """One of the values that are implemented, of which the first is the default."""
+        value = self.get(key, choices[0])
+        if value not in choices:
+            raise self.error(key, f"That is not implemented. Use {' or '.join(map(json.dumps, choices))}.")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            raise self.error(key, "It must be a JSON object.")
+        return Settings(value, f"{key} in {self.origin}")
+
+    def pass_over(self, keys: Iterable[str]) -> None:
+        """Accept settings that have no bearing on results."""
+        self._known.update(keys)
+
+    def unread(self) -> list[str]:
+        return [key for key, value in self.values.items() if value is not None and key not in self._known]
+
+    def refuse_the_rest(self) -> None:
+        for key in self.unread():
+            if not (key.startswith("_") or key.endswith("_version")):
+                near = difflib.get_close_matches(key, self._known, 1, 0.8)
+                cure = f"Did you mean {near[0]}?" if near else "If it has no bearing on the model's results, remove it."
+                raise self.error(key, f"That setting is not implemented. {cure}")
+
+    def error(self, key: str, problem: str) -> UserError:
+        return UserError(f"{self.origin} sets {key} to {json.dumps(self.values.get(key), default=str):.80}. {problem}")

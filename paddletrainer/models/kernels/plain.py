@@ -1,0 +1,63 @@
+"""Each kernel in Paddle's elementary operations. These run anywhere, and define what the faster ones must compute.
+
+T is the number of tokens, and D the size of a head.
+"""
+
+import paddle
+import paddle.nn.functional as F
+
+from paddletrainer.models.precision import cast, widened
+from paddletrainer.models.tokens import Samples
+
+__all__ = ["attend", "rms_norm", "rotate", "softmax", "swiglu"]
+
+
+def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:
+    """Normalise the last axis."""
+    wide = widened(x)
+    return cast(wide * paddle.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon), x.dtype) * weight
+
+
+def swiglu(gate_and_up: paddle.Tensor) -> paddle.Tensor:
+    gate, up = paddle.split(gate_and_up, 2, axis=-1)
+    return F.silu(gate) * up
+
+
+def rotate(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor) -> paddle.Tensor:
+    """Turn each pair of channels i and i + D/2 of [T, heads, D] by its angle. The tables are [T, D/2]."""
+    first, second = paddle.split(widened(x), 2, axis=-1)
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return cast(paddle.concat([first * cos - second * sin, second * cos + first * sin], axis=-1), x.dtype)
+
+
+def attend(
+    q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, samples: Samples, window: int | None, dropout: float
+) -> paddle.Tensor:
+    """Causal attention within each sample, on [T, heads, D]. Neighbouring query heads share a key-value head."""
+    results = []
+    for run in samples.runs:
+        queries, keys, values = (_by_head(x[run.start : run.stop], run.samples, q.shape[1]) for x in (q, k, v))
+        scores = widened(paddle.matmul(queries * q.shape[-1] ** -0.5, keys, transpose_y=True))
+        weights = F.dropout(F.softmax(scores + _mask(run.length, window, scores.dtype)), dropout)
+        results.append((cast(weights, v.dtype) @ values).transpose([0, 2, 1, 3]).reshape([-1, *q.shape[1:]]))
+    return paddle.concat(results)
+
+
+def softmax(logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Each row's probabilities, which overwrite `logits`, and the log of its sum of exponentials. No gradient."""
+    largest = logits.max(-1, keepdim=True)
+    exponentials = logits.subtract_(largest).exp_()
+    total = exponentials.sum(-1, keepdim=True)
+    return exponentials.divide_(total), (largest + total.log()).squeeze(-1)
+
+
+def _by_head(x: paddle.Tensor, samples: int, heads: int) -> paddle.Tensor:
+    """[samples * length, own heads, D] as [samples, heads, length, D]."""
+    x = x.reshape([samples, -1, *x.shape[1:]]).transpose([0, 2, 1, 3])
+    repeats = heads // x.shape[1]
+    return x if repeats == 1 else paddle.stack([x] * repeats, axis=2).flatten(1, 2)
+
+
+def _mask(length: int, window: int | None, dtype: paddle.dtype) -> paddle.Tensor:
+    hidden = paddle.full([length, length], float("-inf"), dtype)
+    return hidden.triu(1) if window is None else hidden.triu(1) + hidden.tril(-window)

@@ -1,0 +1,56 @@
+"""What a call of the model returns."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import paddle
+
+__all__ = ["Logits", "Loss", "LossAndLogits", "SampleScores"]
+
+
+class Logits(NamedTuple):
+    logits: paddle.Tensor
+
+
+class Loss(NamedTuple):
+    loss: paddle.Tensor
+
+
+class SampleScores(NamedTuple):
+    """One entry for each sample, in row order."""
+
+    sample_log_probs: paddle.Tensor
+    sample_label_counts: paddle.Tensor
+
+
+class LossAndLogits(tuple):
+    """The pair (loss, logits). The logits are computed when first read, so a caller who wants the loss pays nothing."""
+
+    _make_logits: Callable[[], paddle.Tensor] | None
+    _logits: paddle.Tensor
+
+    def __new__(cls, loss: paddle.Tensor, make_logits: Callable[[], paddle.Tensor]) -> "LossAndLogits":
+        pair = super().__new__(cls, (loss, None))
+        pair._make_logits = make_logits if paddle.is_grad_enabled() else paddle.no_grad()(make_logits)
+        return pair
+
+    @property
+    def loss(self) -> paddle.Tensor:
+        return super().__getitem__(0)
+
+    @property
+    def logits(self) -> paddle.Tensor:
+        if self._make_logits:
+            self._logits, self._make_logits = self._make_logits(), None
+        return self._logits
+
+    def __getitem__(self, index: Any) -> Any:
+        names = ("loss", "logits")[index]
+        return tuple(getattr(self, name) for name in names) if isinstance(index, slice) else getattr(self, names)
+
+    def __iter__(self) -> Iterator[paddle.Tensor]:
+        yield self.loss
+        yield self.logits
+
+    def __repr__(self) -> str:
+        return f"LossAndLogits(loss={self.loss!r}, logits=...)"

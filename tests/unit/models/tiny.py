@@ -1,0 +1,53 @@
+"""The reference models, and small batches for them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import paddle
+from safetensors.numpy import load_file
+
+from paddletrainer.models import AutoModelForCausalLM
+
+REFERENCE = Path(__file__).parents[2] / "reference"
+FAMILIES = ["llama", "llama3-tied", "qwen2", "qwen3", "mistral", "gpt2"]
+
+
+def load(family="llama", **keywords):
+    return AutoModelForCausalLM.from_pretrained(REFERENCE / family, **keywords)
+
+
+def forward(family="llama", file="forward"):
+    stored = load_file(REFERENCE / family / f"{file}.safetensors")
+    return stored["input_ids"], stored["logits"]
+
+
+def rows(family="llama"):
+    return [json.loads(line) for line in (REFERENCE / family / "rows.jsonl").read_text().splitlines()]
+
+
+def pad(rows):
+    width = max(len(row["input_ids"]) for row in rows)
+    fills = {"input_ids": 0, "labels": -100}
+    return {key: np.array([row[key] + [fill] * (width - len(row[key])) for row in rows]) for key, fill in fills.items()}
+
+
+def logits(model, input_ids, **inputs):
+    with paddle.no_grad():
+        return model(input_ids, **inputs)[0].numpy()
+
+
+def gradients(model, loss):
+    model.clear_gradients(False)
+    loss.backward()
+    return {name: p.grad.numpy() for name, p in model.named_parameters() if not p.stop_gradient}
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    """For arrays, or dicts of them."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        for name in expected:
+            np.testing.assert_allclose(found[name], expected[name], rtol=tolerance, atol=tolerance, err_msg=name)
+    else:
+        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
