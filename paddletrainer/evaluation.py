@@ -33,16 +33,17 @@ def pad_across(tensors: Any, replicas: Group, padding: int) -> Any:
 
 
 class Evaluation:
-    """Outputs go to the host at once. With `by_batch` they go to `compute_metrics` and are not kept."""
+    """Takes outputs to the host at once. With `by_batch`, `compute_metrics` may be called on a part of them."""
 
-    def __init__(self, replicas: Group, compute_metrics: Callable[..., Any] | None, by_batch: bool, limit: int | None):
-        """Rows past `limit` are repeats, with which a user's sampler has evened out the ranks."""
+    def __init__(self, replicas: Group, compute_metrics: Callable[..., Any] | None, by_batch: bool) -> None:
         self.rows = 0
-        self._replicas, self._compute_metrics, self._limit = replicas, compute_metrics, limit
-        self._by_batch = by_batch and compute_metrics is not None
+        # Rows past this are repeats, with which a user's sampler has evened out the ranks.
+        self.limit: int | None = None
+        # If not, each round's outputs are measured and dropped.
+        self.keeps_outputs = True
+        self._replicas, self._compute_metrics, self._by_batch = replicas, compute_metrics, by_batch
         self._losses = Means()
-        self._predictions: list[Any] = []
-        self._labels: list[Any] = []
+        self._rounds: list[EvalPrediction] = []
         self._rows_out = 0
 
     def add_losses(self, losses: Mapping[str, Any], weight: float) -> None:
@@ -51,42 +52,29 @@ class Evaluation:
 
     def add_outputs(self, predictions: Any, labels: Any) -> None:
         """Take one round's outputs of all ranks."""
-        if predictions is None and labels is None:
-            return
-        if self._by_batch and (self._predictions or self._labels):  # held back until it was known not to be the last
-            self._measure(compute_result=False)
-        predictions, labels = to_arrays((predictions, labels))
-        if self._limit is not None:
-            room = max(0, self._limit - self._rows_out)
-            self._rows_out += find_batch_size((predictions, labels)) or 0
-            predictions, labels = map_leaves(lambda rows: rows[:room] if np.ndim(rows) else rows, (predictions, labels))
-        for kept, batch in ((self._predictions, predictions), (self._labels, labels)):
-            if batch is not None:
-                kept.append(batch)
+        if self._rounds and self._compute_metrics and not self.keeps_outputs:
+            self._measure(self._rounds.pop(), is_last=False)  # held back until it was known not to be the last
+        outputs = to_arrays(EvalPrediction(predictions, labels))
+        if self.limit is not None:
+            room = max(0, self.limit - self._rows_out)
+            self._rows_out += find_batch_size(outputs) or 0
+            outputs = map_leaves(lambda rows: rows[:room] if np.ndim(rows) else rows, outputs)
+        self._rounds.append(outputs)
 
     def finish(self, prefix: str) -> EvalLoopOutput:
         """Collective. Every rank gets the same result."""
-        predictions = labels = None
-        if self._by_batch:
-            metrics = self._measure(compute_result=True) if self._predictions else {}
-        else:
-            predictions, labels = self._take()
-            can_measure = self._compute_metrics is not None and predictions is not None and labels is not None
-            metrics = self._compute_metrics(EvalPrediction(predictions, labels)) if can_measure else {}  # type: ignore[misc]
-        named = {
+        outputs = join(self._rounds) or EvalPrediction(None, None)
+        metrics = {
             name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": _plain(value)
-            for name, value in {**self._all_losses(), **metrics}.items()
+            for name, value in {**self._all_losses(), **(self._measure(outputs, is_last=True) or {})}.items()
         }
-        return EvalLoopOutput(predictions, labels, named, min(self.rows, self._limit or self.rows))
+        predictions, labels = outputs if self.keeps_outputs or not self._compute_metrics else (None, None)
+        return EvalLoopOutput(predictions, labels, metrics, min(self.rows, self.limit or self.rows))
 
-    def _take(self) -> EvalPrediction:
-        taken = EvalPrediction(join(self._predictions), join(self._labels))
-        self._predictions, self._labels = [], []
-        return taken
-
-    def _measure(self, compute_result: bool) -> Any:
-        assert self._compute_metrics is not None
-        return self._compute_metrics(self._take(), compute_result=compute_result)
+    def _measure(self, outputs: EvalPrediction, is_last: bool) -> Any:
+        if self._compute_metrics is None or outputs.predictions is None or outputs.label_ids is None:
+            return None
+        return self._compute_metrics(outputs, **({"compute_result": is_last} if self._by_batch else {}))
 
     def _all_losses(self) -> dict[str, float]:
         merged = Means()

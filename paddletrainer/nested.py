@@ -68,9 +68,9 @@ def join(batches: Sequence[Any], padding: int = PADDING) -> Any:
     """Join batches of arrays along the first axis, padding the others to the largest."""
 
     def concatenate(*pieces: Any) -> np.ndarray | None:
-        if pieces[0] is None:
+        arrays = [np.atleast_1d(piece) for piece in pieces if piece is not None]
+        if not arrays:
             return None
-        arrays = [np.atleast_1d(piece) for piece in pieces]
         shape = [max(sizes) for sizes in zip(*(array.shape[1:] for array in arrays), strict=True)]
         return np.concatenate([pad_to(array, shape, padding) for array in arrays])
 

@@ -22,7 +22,7 @@ from paddletrainer.checkpoint import Checkpoints
 from paddletrainer.data.collating import default_collator
 from paddletrainer.data.columns import without_unused_columns
 from paddletrainer.data.feed import Feed, shared_with_model_ranks
-from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, has_length, is_stream
+from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, batches_of, has_length, is_stream
 from paddletrainer.data.order import Batching, GlobalBatchSampler
 from paddletrainer.data.windows import Windows
 from paddletrainer.distributed import rng
@@ -42,6 +42,7 @@ from paddletrainer.state import (
     PREFIX_CHECKPOINT_DIR,
     TRAINER_STATE_NAME,
     EvalLoopOutput,
+    Position,
     PredictionOutput,
     Progress,
     TrainerControl,
@@ -175,8 +176,9 @@ class Trainer:
         It leaves no trace: the run is the same to the bit with or without it. Every rank must draw equally many.
         """
         with rng.preserved():
-            feed = self._loop.feed if self._loop and self.is_in_train else self._feed()
-            batches = feed.sample(n, self.state.global_step)
+            loop = self._loop if self.is_in_train else None
+            feed, position = (loop.feed, loop.progress.position) if loop else (self._feed(), Position())
+            batches = feed.sample(n, position, self.state.global_step)
             windows, drawn = self._training_windows(), iter(batches)
             ready = [window for window in iter(lambda: windows.take(drawn, 1), None) if window.items]
             draws = rng.capture()
@@ -356,11 +358,14 @@ class Trainer:
         loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         dataset = getattr(dataloader, "dataset", None)
         may_repeat = replicas.size > 1 and has_length(dataset) and not is_stream(dataset)
-        by_batch = args.batch_eval_metrics and description != "Prediction"
-        evaluation = Evaluation(replicas, self.compute_metrics, by_batch, len(dataset) if may_repeat else None)
+        evaluation = Evaluation(replicas, self.compute_metrics, args.batch_eval_metrics)
+        evaluation.limit = len(dataset) if may_repeat else None
+        evaluation.keeps_outputs = description == "Prediction" or not args.batch_eval_metrics
         weighting = "rows" if args.loss_weighting == "batches" else args.loss_weighting
         windows = Windows(replicas, self._item_counter(weighting), self.engine.evaluation_size, keeps_unlabelled=True)
-        batches = itertools.islice(adopt(dataloader, args.seed) or (), max_eval_iters if max_eval_iters > 0 else None)
+        batches = itertools.islice(
+            batches_of(adopt(dataloader, args.seed)), max_eval_iters if max_eval_iters > 0 else None
+        )
         batches = shared_with_model_ranks(batches, args)
 
         self.callback_handler.eval_dataloader = dataloader

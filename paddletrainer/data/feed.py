@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from paddletrainer.arguments import TrainingArguments
-from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, has_length, set_epoch, skip
+from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, batches_of, has_length, set_epoch, skip
 from paddletrainer.data.order import Batching, GlobalBatchSampler
 from paddletrainer.distributed import topology
 from paddletrainer.errors import UserError
@@ -42,6 +42,7 @@ class Feed:
         )
         self.global_batch = self._batching.global_size
         self._live: Iterator[Any] = iter(())
+        self._live_epoch: int | None = None
         self._read_ahead: collections.deque[Any] = collections.deque()
         rows = topology.current().world.gather_numbers([self._rows_seen_here()]).max()
         self._epoch_rows = None if math.isinf(rows) else int(rows)
@@ -58,25 +59,27 @@ class Feed:
 
     def start(self, position: Position) -> Iterator[Any]:
         """The batches from `position` to the end of its epoch."""
-        self._read_ahead.clear()
-        self._live = self._open(position)
+        if self._live_epoch != position.epoch:  # or else a sample has opened it already
+            self._read_ahead.clear()
+            self._live, self._live_epoch = self._open(position), position.epoch
         return self._drain()
 
     def close(self) -> None:
         """Let go of the epoch's reader, and so end its workers."""
         self._live = iter(())
 
-    def sample(self, count: int, step: int) -> list[Any]:
+    def sample(self, count: int, position: Position, step: int) -> list[Any]:
         """Up to `count` training batches, without moving the position. The caller preserves the random state."""
         loader = self._loader
         if isinstance(loader, IndexedLoader) and has_length(loader.dataset) and not self._args.distributed_dataloader:
             return [to_tensors(loader.fetch(rows)) for rows in self._draw(len(loader.dataset), count, step)]
         if self._epoch_rows is None or isinstance(loader, StreamLoader):
             # A second reader could take rows from the first, so keep these for their turn.
+            self.start(position)
             self._read_ahead.extend(itertools.islice(self._live, max(0, count - len(self._read_ahead))))
             if self._read_ahead:
                 return list(itertools.islice(self._read_ahead, count))
-        return list(itertools.islice(shared_with_model_ranks(iter(loader or ()), self._args), count))
+        return list(itertools.islice(shared_with_model_ranks(batches_of(loader), self._args), count))
 
     def _draw(self, size: int, count: int, step: int) -> list[Any]:
         batching = self._batching

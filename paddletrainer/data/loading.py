@@ -18,7 +18,7 @@ from paddletrainer.distributed import rng
 from paddletrainer.nested import to_tensors
 from paddletrainer.state import Position
 
-__all__ = ["IndexedLoader", "StreamLoader", "adopt", "has_length", "is_stream"]
+__all__ = ["IndexedLoader", "StreamLoader", "adopt", "batches_of", "has_length", "is_stream"]
 
 Collator = Callable[[list[Any]], Any]
 
@@ -135,6 +135,11 @@ def adopt(loader: Any, seed: int) -> Any:
     if loader.num_workers:  # the stream may split itself among Paddle's workers
         return loader
     return StreamLoader(loader.dataset, Batching(loader.batch_size, drop_last=loader.drop_last), collate, seed=seed)
+
+
+def batches_of(loader: Any) -> Iterator[Any]:
+    """A rank that is sent its batches has no loader."""
+    return iter(() if loader is None else loader)
 
 
 def set_epoch(source: Any, epoch: int) -> None:

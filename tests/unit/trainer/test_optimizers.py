@@ -68,7 +68,7 @@ def test_a_parameter_in_two_optimizers_is_an_error(tmp_path):
 @pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
 def test_lbfgs_goes_as_in_a_bare_loop(tmp_path, release, line_search):
     def prepared():
-        model = Net().astype("float64")
+        model = Net().to(dtype="float64")
         return model, paddle.optimizer.LBFGS(0.5, 4, line_search_fn=line_search, parameters=model.parameters())
 
     rows = [{key: value.astype("float64") for key, value in row.items()} for row in points(7)]

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import paddle
 import pytest
@@ -73,7 +75,7 @@ def test_pruning_reaches_its_target_gradually_and_holds_it(tmp_path, method):
     note = on(step_end=lambda event: zeros.append(model.first.weight.numpy() == 0))
     build(tmp_path, model, points(20), callbacks=[pruning, note], learning_rate=0.1, weight_decay=0.1).train()
     assert [mask.sum() for mask in zeros] == [0, 0, 0, 16, 16, *[18] * 5]
-    assert all((later >= earlier).all() for earlier, later in zip(zeros, zeros[1:], strict=False))
+    assert all((later >= earlier).all() for earlier, later in itertools.pairwise(zeros))
     assert model.first.bias.numpy().all()
 
 
