@@ -65,12 +65,17 @@ class Group:
         if not self.native:
             return value
         sending = self.rank == source
-        data = wire.encode(value) if sending else b""
+        attachments: list[paddle.Tensor] = []
+        data = wire.encode(value, attachments) if sending else b""
         with lifeline.waiting():
             size = self.broadcast_(paddle.to_tensor([len(data)]), source).item()
         buffer = paddle.to_tensor(np.frombuffer(data, np.uint8)) if sending else paddle.empty([size], "uint8")
         self.broadcast_(buffer, source)
-        return value if sending else wire.decode(buffer.numpy().tobytes())
+        if not sending:
+            value = wire.decode(buffer.numpy().tobytes(), attachments)
+        for tensor in attachments:
+            self.broadcast_(tensor, source)
+        return value
 
     def barrier(self) -> None:
         if self.native:

@@ -71,6 +71,17 @@ def test_collectives(dtype):
     assert run_ranks(4, exchange, dtype) == [expected] * 4
 
 
+def large_tensors():
+    group = start(data=2, tensor=2).data
+    values = paddle.arange(2**17, dtype="float32").reshape([2, -1]) + group.rank
+    first, second = group.broadcast_object((values.T, {"half": values.astype("bfloat16")}), source=1)
+    return first[-1].tolist(), second["half"][0, :2].astype("float32").tolist()
+
+
+def test_large_tensors_inside_an_object_arrive():
+    assert run_ranks(4, large_tensors) == [([2**16, 2**17], [1, 2])] * 4
+
+
 def forward_and_backward(name):
     group = start(tensor=2).tensor
     x = paddle.to_tensor(np.arange(4.0, dtype="float32").reshape(2, 2) + 10 * group.rank, stop_gradient=False)

@@ -37,7 +37,9 @@ def test_tensors_keep_dtype_and_shape(dtype, shape):
 
 def test_subclasses_arrive_as_their_plain_type():
     pair = collections.namedtuple("pair", "first second")
-    assert decode(encode(collections.UserDict(a=pair(1, 2)))) == {"a": (1, 2)}
+    arrived = decode(encode(collections.UserDict(a=pair(1, 2))))
+    assert arrived == {"a": (1, 2)}
+    assert arrived["a"].second == 2
 
 
 def test_other_objects_are_neither_sent_nor_read():
