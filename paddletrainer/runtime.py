@@ -16,7 +16,16 @@ from types import ModuleType
 
 from paddletrainer.errors import UserError
 
-__all__ = ["before_paddle", "load_paddle", "select_device", "set_deterministic", "synchronize", "usable_cores"]
+__all__ = [
+    "before_paddle",
+    "cpu_has",
+    "cpu_threads",
+    "load_paddle",
+    "select_device",
+    "set_deterministic",
+    "synchronize",
+    "usable_cores",
+]
 
 _THREADS = "OMP_NUM_THREADS"
 _IMPORT_NOISE = ("WARNING: OMP_NUM_THREADS set to", "PLEASE USE OMP_NUM_THREADS WISELY")
@@ -33,7 +42,7 @@ def before_paddle() -> None:
     _note_users_threads()
     os.environ.setdefault("GLOG_minloglevel", "2")
     warnings.filterwarnings("ignore", message="No ccache found")
-    if _is_amd_with_avx2():
+    if cpu_has("AuthenticAMD") and cpu_has("avx2"):
         # Without this, the bundled MKL gives AMD its generic code, at under a third of the speed.
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 
@@ -66,9 +75,18 @@ def select_device(requested: str | None) -> str:
         )
     paddle.set_device(device)
     if device == "cpu":
-        paddle.base.core.set_num_threads(_thread_count())
-        _keep_freed_memory()
+        cpu_threads.cache_clear()
+        cpu_threads()
     return device
+
+
+@functools.cache
+def cpu_threads() -> int:
+    """How many threads compute on a CPU. The first call tunes Paddle and the allocator for that."""
+    count = _thread_count()
+    load_paddle().base.core.set_num_threads(count)
+    _keep_freed_memory()
+    return count
 
 
 def set_deterministic() -> None:
@@ -84,6 +102,12 @@ def synchronize() -> None:
     paddle = load_paddle()
     if paddle.get_device() != "cpu":
         paddle.device.synchronize()
+
+
+@functools.cache
+def cpu_has(word: str) -> bool:
+    """Whether Linux lists this vendor or instruction set for the CPU."""
+    return word in _system_text("/proc/cpuinfo", limit=8192).split()
 
 
 def usable_cores() -> int:
@@ -121,18 +145,12 @@ def _thread_count() -> int:
     return max(usable_cores() // int(os.environ.get("PADDLE_LOCAL_SIZE", "1")), 1)
 
 
-@functools.cache
 def _keep_freed_memory() -> None:
     """Have glibc reuse freed tensors. By default it returns them to the system, and faults them in at each step."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, (2 << 30) - 1)
-
-
-def _is_amd_with_avx2() -> bool:
-    words = _system_text("/proc/cpuinfo", limit=8192).split()
-    return "AuthenticAMD" in words and "avx2" in words
 
 
 def _system_text(path: str, limit: int = -1) -> str:

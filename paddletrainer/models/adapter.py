@@ -11,11 +11,12 @@ import numpy as np
 
 from paddletrainer import tensorfile
 from paddletrainer.errors import UserError
+from paddletrainer.jsonfile import read_json, write_json
 from paddletrainer.models import families, hub, shapes
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.jsonfile import Settings, read_json, write_json
 from paddletrainer.models.paddlenlp_layout import unfused
-from paddletrainer.models.weights import LazyTensors, listed, open_tensors
+from paddletrainer.models.settings import Settings
+from paddletrainer.tensormaps import LazyTensors, listed, open_tensors
 
 __all__ = ["Adapter", "LoRAConfig", "base_of", "is_adapter", "read_adapter", "write_adapter", "write_adapter_config"]
 
@@ -84,6 +85,21 @@ class Adapter:
 
     config: LoRAConfig
     tensors: Mapping[str, np.ndarray]
+
+    def tensors_for(self, lora: LoRAConfig) -> Mapping[str, np.ndarray]:
+        """The tensors as a model with the settings `lora` holds them. PiSSA's are stored side by side."""
+        if not math.isclose(lora.scale, self.config.scale):
+            raise UserError(
+                f"The stored adapter has the scale {self.config.scale:g}, but the model's has {lora.scale:g}. "
+                "Use the same lora_rank, lora_alpha and rslora."
+            )
+        if not lora.pissa or self.config.r != 2 * lora.r:
+            return self.tensors
+        halves = {}
+        for name, array in self.tensors.items():
+            start = name.replace(".lora_", ".start_")
+            halves[name], halves[start] = np.split(array, 2, axis=1 if name.endswith("A") else 0)
+        return halves
 
     def merged(self, base: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """The base's weights with the adapter added, made one at a time, in float32 or wider."""

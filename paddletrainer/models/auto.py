@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddletrainer.data.tokenizer import Tokenizer
-from paddletrainer.models import adapter, families, folder, hub, weights
+from paddletrainer.jsonfile import read_json
+from paddletrainer.models import adapter, families, folder, hub
 from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.random_weights import random_weights
 from paddletrainer.runtime import load_paddle
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ class AutoConfig:
     def from_pretrained(name_or_folder: NameOrFolder, **overrides: Any) -> DecoderConfig:
         """The checked config of a model, or of an adapter's base. `overrides` replace settings of `config.json`."""
         if Path(name_or_folder).suffix == ".json" and Path(name_or_folder).is_file():
-            return families.read_config(folder.read_json(Path(name_or_folder)), overrides, os.fspath(name_or_folder))
+            return families.read_config(read_json(Path(name_or_folder)), overrides, os.fspath(name_or_folder))
         name = adapter.base_of(hub.resolve(name_or_folder, weights=False)) or os.fspath(name_or_folder)
         return folder.read_config(hub.resolve(name, weights=False), name, **overrides)
 
@@ -60,7 +62,7 @@ class AutoModelForCausalLM:
         load_paddle()
         from paddletrainer.models.parameters import shared_seed
 
-        return _build(config, weights.random_weights(config, shared_seed()), dtype)
+        return _build(config, random_weights(config, shared_seed()), dtype)
 
 
 class AutoTokenizer(Tokenizer):

@@ -15,10 +15,11 @@ from paddletrainer.models.adapter import LoRAConfig
 from paddletrainer.models.backbone import Backbone
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.head import Head, Wanted
+from paddletrainer.models.paddlenlp_layout import from_paddlenlp
 from paddletrainer.models.precision import computing
 from paddletrainer.models.region import Region
-from paddletrainer.models.weights import LazyTensors
 from paddletrainer.objective import report_loss_parts
+from paddletrainer.tensormaps import LazyTensors
 
 __all__ = ["CausalLM"]
 
@@ -124,6 +125,16 @@ class CausalLM(paddle.nn.Layer):
         for _, parameter, boxes in self._sliced(unique=True):
             if boxes[0].name in wholes:
                 parameters.fill(parameter, boxes, wholes)
+
+    def read_pretrained(self, name_or_folder: str | os.PathLike[str]) -> Mapping[str, np.ndarray]:
+        """The whole tensors that `save_pretrained` wrote for a model like this one."""
+        if self.lora_config:
+            return adapter.read_adapter(name_or_folder, self.config).tensors_for(self.lora_config)
+        return folder.read_weights(name_or_folder, self.config)
+
+    def from_paddlenlp(self, tensors: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Weights of PaddleNLP, or optimizer state in their shapes, as whole tensors."""
+        return from_paddlenlp(tensors, self.config)
 
     def save_pretrained(
         self, save_dir: str | os.PathLike[str], state_dict: Mapping[str, np.ndarray] | None = None

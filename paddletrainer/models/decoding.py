@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paddletrainer.errors import UserError
-from paddletrainer.models.jsonfile import Settings
+from paddletrainer.models.settings import Settings
 
 __all__ = ["Decoding", "log_softmax"]
 

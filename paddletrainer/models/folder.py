@@ -9,11 +9,11 @@ import numpy as np
 
 from paddletrainer import logs, tensorfile
 from paddletrainer.errors import UserError
+from paddletrainer.jsonfile import read_json, write_json
 from paddletrainer.models import families, shapes
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.jsonfile import read_json, write_json
 from paddletrainer.models.paddlenlp_layout import unfused
-from paddletrainer.models.weights import LazyTensors, listed, open_tensors
+from paddletrainer.tensormaps import LazyTensors, listed, open_tensors
 
 __all__ = ["read_config", "read_weights", "write_config", "write_model"]
 

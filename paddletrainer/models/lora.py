@@ -15,7 +15,7 @@ from paddletrainer.models import parameters, shapes
 from paddletrainer.models.adapter import LoRAConfig, read_adapter
 from paddletrainer.models.causal_lm import CausalLM
 from paddletrainer.models.linear import Linear
-from paddletrainer.models.weights import generator_for
+from paddletrainer.models.random_weights import generator_for
 
 __all__ = ["LoRAConfig", "attach", "disabled", "load", "merge"]
 

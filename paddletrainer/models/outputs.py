@@ -26,6 +26,7 @@ class SampleScores(NamedTuple):
 class LossAndLogits(tuple):
     """The pair (loss, logits). The logits are computed when first read, so a caller who wants the loss pays nothing."""
 
+    __match_args__ = ("loss", "logits")
     _make_logits: Callable[[], paddle.Tensor] | None
     _logits: paddle.Tensor
 

@@ -1,4 +1,4 @@
-"""PaddleNLP's fused tensors, taken apart."""
+"""PaddleNLP's tensors, some of them fused, as the decoder's whole ones."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -6,12 +6,24 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from paddletrainer.errors import UserError
+from paddletrainer.models import families, shapes
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.weights import LazyTensors
+from paddletrainer.tensormaps import LazyTensors
 
-__all__ = ["unfused"]
+__all__ = ["from_paddlenlp", "unfused"]
 
 _QKV = ("q_proj", "k_proj", "v_proj")
+
+
+def from_paddlenlp(stored: Mapping[str, np.ndarray], config: DecoderConfig) -> Mapping[str, np.ndarray]:
+    """Arrays that are named and shaped as PaddleNLP's weights or adapters, as whole tensors. Others are left out."""
+    stored, naming = unfused(stored, config), families.FAMILIES[config.model_type].paddlenlp
+    adapters = (f"{path}.lora_{side}" for path in shapes.projection_shapes(config) for side in "AB")
+    places = {name: naming.stored(name) for name in (*shapes.whole_shapes(config), *adapters)}
+    if config.tie_word_embeddings and places[shapes.EMBEDDING] not in stored:
+        places[shapes.EMBEDDING] = shapes.HEAD
+    found = (name for name, place in places.items() if place in stored)
+    return LazyTensors(found, lambda name: stored[places[name]].T if name == shapes.HEAD else stored[places[name]])
 
 
 def unfused(stored: Mapping[str, np.ndarray], config: DecoderConfig) -> Mapping[str, np.ndarray]:

@@ -8,7 +8,7 @@ from paddletrainer.errors import UserError
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.families import common, gpt2, llama, mistral, qwen2, qwen3
 from paddletrainer.models.families.family import Family
-from paddletrainer.models.jsonfile import Settings
+from paddletrainer.models.settings import Settings
 
 __all__ = ["FAMILIES", "read_config"]
 

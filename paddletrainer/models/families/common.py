@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paddletrainer.models.jsonfile import Settings
+from paddletrainer.models.settings import Settings
 
 __all__ = ["read_shared_settings", "without_paddlenlp_keys"]
 

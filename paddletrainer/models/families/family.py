@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.jsonfile import Settings
+from paddletrainer.models.settings import Settings
 
 __all__ = ["Family", "Naming"]
 

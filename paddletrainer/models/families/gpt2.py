@@ -4,7 +4,7 @@ from typing import Any
 
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.families.family import Family, Naming
-from paddletrainer.models.jsonfile import Settings
+from paddletrainer.models.settings import Settings
 
 __all__ = ["FAMILY"]
 

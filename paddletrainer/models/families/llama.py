@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.families.family import Family, Naming
-from paddletrainer.models.jsonfile import Settings
 from paddletrainer.models.rope import read_rope
+from paddletrainer.models.settings import Settings
 
 __all__ = ["FAMILY", "read_llama_like"]
 

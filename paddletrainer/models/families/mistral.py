@@ -5,7 +5,7 @@ from dataclasses import replace
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.families.family import Family, Naming
 from paddletrainer.models.families.llama import read_llama_like
-from paddletrainer.models.jsonfile import Settings
+from paddletrainer.models.settings import Settings
 
 __all__ = ["FAMILY"]
 

@@ -6,7 +6,7 @@ from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.families.family import Family, Naming
 from paddletrainer.models.families.llama import read_llama_like
 from paddletrainer.models.families.qwen2 import read_windows
-from paddletrainer.models.jsonfile import Settings
+from paddletrainer.models.settings import Settings
 
 __all__ = ["FAMILY"]
 

@@ -7,7 +7,7 @@ import paddle
 
 from paddletrainer import logs
 from paddletrainer.distributed.group import Group
-from paddletrainer.models.kernels import fused, plain, trial
+from paddletrainer.models.kernels import cpu, fused, plain, trial
 
 __all__ = ["attend", "rms_norm", "rotate", "softmax", "swiglu", "try_fused"]
 
@@ -36,7 +36,7 @@ def _card_has(dtype: paddle.dtype) -> bool:
 def _chosen(name: str) -> Callable[..., Any]:
     def kernel(x: paddle.Tensor, *arguments: Any) -> Any:
         if x.place.is_cpu_place():
-            return getattr(plain, name)(x, *arguments)
+            return getattr(cpu, name)(x, *arguments)
         return getattr(fused if _passed.get((name, x.dtype)) else plain, name)(x, *arguments)
 
     return kernel

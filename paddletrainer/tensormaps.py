@@ -1,7 +1,5 @@
-"""Whole tensors on the host, made one at a time when they are asked for."""
+"""Mappings of host arrays that are read or made one at a time, when they are asked for."""
 
-import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -9,12 +7,10 @@ import numpy as np
 
 from paddletrainer import pickles
 from paddletrainer.errors import UserError
-from paddletrainer.models import shapes
-from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.jsonfile import read_json
+from paddletrainer.jsonfile import read_json
 from paddletrainer.tensorfile import TensorFile
 
-__all__ = ["LazyTensors", "generator_for", "listed", "open_tensors", "random_weights"]
+__all__ = ["LazyTensors", "listed", "open_tensors"]
 
 
 class LazyTensors(Mapping[str, np.ndarray]):
@@ -53,29 +49,6 @@ def open_tensors(path: Path) -> tuple[Mapping[str, np.ndarray], bool]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a state dict, not a {type(content).__name__}.")
     return {name: value for name, value in content.items() if isinstance(value, np.ndarray)}, True
-
-
-def random_weights(config: DecoderConfig, seed: int) -> Mapping[str, np.ndarray]:
-    """Starting values that depend on the seed and the tensor's name alone, and so not on the layout."""
-    whole_shapes = shapes.whole_shapes(config)
-
-    def make(name: str) -> np.ndarray:
-        shape = whole_shapes[name]
-        if len(shape) == 1:
-            return np.full(shape, name.endswith(".weight"), np.float32)
-        deviation = config.initializer_range
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            # As in GPT-2, so that the sum of all the branches does not grow with depth.
-            deviation /= math.sqrt(2 * config.num_hidden_layers)
-        values = generator_for(name, seed).standard_normal(shape, np.float32)
-        values *= deviation
-        return values
-
-    return LazyTensors(whole_shapes, make)
-
-
-def generator_for(name: str, seed: int) -> np.random.Generator:
-    return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:

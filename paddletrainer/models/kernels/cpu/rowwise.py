@@ -1,0 +1,144 @@
+"""The CPU kernels that treat each token on its own."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddletrainer.models.kernels.cpu.blocks import each_row_block, new, view
+
+__all__ = ["rms_norm", "rotate", "softmax", "swiglu"]
+
+
+class _RMSNorm(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:
+        result, y = new(x.shape, x.dtype)
+        xs, y, gain = _rows(view(x)), _rows(y), view(weight)
+        inverse = np.empty((len(xs), 1), xs.dtype)
+
+        def block(rows: slice) -> None:
+            inverse[rows] = 1 / np.sqrt(_row_dots(xs[rows], xs[rows]) / len(gain) + epsilon)
+            np.multiply(xs[rows], inverse[rows], out=y[rows])
+            y[rows] *= gain
+
+        each_row_block(block, *xs.shape)
+        ctx.save_for_backward(x, weight)
+        ctx.inverse, ctx.wanted = inverse, (not x.stop_gradient, not weight.stop_gradient)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
+        x, weight = ctx.saved_tensor()
+        for_x, dx = new(x.shape, x.dtype)
+        xs, dy, dx, gain = _rows(view(x)), _rows(view(gradient)), _rows(dx), view(weight)
+
+        def block(rows: slice) -> np.ndarray | None:
+            inverse = ctx.inverse[rows]
+            scaled = np.multiply(dy[rows], inverse, out=dx[rows])
+            for_gain = np.einsum("ij,ij->j", scaled, xs[rows]) if ctx.wanted[1] else None
+            scaled *= gain
+            scaled -= xs[rows] * (_row_dots(scaled, xs[rows]) * inverse**2 / len(gain))
+            return for_gain
+
+        for_gain = each_row_block(block, *xs.shape)
+        return for_x if ctx.wanted[0] else None, paddle.to_tensor(sum(for_gain)) if ctx.wanted[1] else None
+
+
+class _SwiGLU(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, gate_and_up: paddle.Tensor) -> paddle.Tensor:
+        gate, up = _halves(view(gate_and_up))
+        result, y = new(gate.shape, gate_and_up.dtype)
+
+        def block(rows: slice) -> None:
+            np.divide(gate[rows], _inverse_sigmoid(gate[rows], out=y[rows]), out=y[rows])
+            y[rows] *= up[rows]
+
+        each_row_block(block, *y.shape)
+        ctx.save_for_backward(gate_and_up)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        (gate_and_up,) = ctx.saved_tensor()
+        result, both = new(gate_and_up.shape, gate_and_up.dtype)
+        (gate, up), (d_gate, d_up), dy = _halves(view(gate_and_up)), _halves(both), view(gradient)
+
+        def block(rows: slice) -> None:
+            sigmoid = _inverse_sigmoid(gate[rows])
+            np.divide(1, sigmoid, out=sigmoid)
+            through = dy[rows] * sigmoid
+            np.multiply(through, gate[rows], out=d_up[rows])
+            # The slope of silu is sigmoid * (1 + gate * (1 - sigmoid)).
+            slope = np.subtract(1, sigmoid, out=sigmoid)
+            slope *= d_up[rows]
+            slope += through
+            np.multiply(slope, up[rows], out=d_gate[rows])
+
+        each_row_block(block, *dy.shape)
+        return result
+
+
+class _Rotation(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor) -> paddle.Tensor:
+        ctx.tables = view(cos), view(sin)
+        return _turned(x, *ctx.tables)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None, None]:
+        cos, sin = ctx.tables
+        return _turned(gradient, cos, -sin), None, None
+
+
+rms_norm, swiglu, rotate = _RMSNorm.apply, _SwiGLU.apply, _Rotation.apply
+
+
+def softmax(logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    values = view(logits)
+
+    def block(rows: slice) -> np.ndarray:
+        largest = values[rows].max(-1, keepdims=True)
+        values[rows] -= largest
+        total = np.exp(values[rows], out=values[rows]).sum(-1, keepdims=True)
+        values[rows] *= 1 / total
+        return largest + np.log(total)
+
+    return logits, paddle.to_tensor(np.concatenate(each_row_block(block, *values.shape)).ravel())
+
+
+def _turned(x: paddle.Tensor, cos: np.ndarray, sin: np.ndarray) -> paddle.Tensor:
+    result, y = new(x.shape, x.dtype)
+    xs = view(x)
+
+    def block(rows: slice) -> None:
+        first, second = _halves(xs[rows])
+        swapped = np.concatenate([second, first], axis=-1)
+        swapped *= np.concatenate([-sin[rows], sin[rows]], axis=-1)[:, None]
+        np.multiply(xs[rows], np.concatenate([cos[rows], cos[rows]], axis=-1)[:, None], out=y[rows])
+        y[rows] += swapped
+
+    each_row_block(block, len(xs), xs[0].size)
+    return result
+
+
+def _inverse_sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """1 / sigmoid(x)."""
+    result = np.negative(x, out=out)
+    np.exp(result, out=result)
+    result += 1
+    return result
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, array.shape[-1])
+
+
+def _halves(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    middle = array.shape[-1] // 2
+    return array[..., :middle], array[..., middle:]
+
+
+def _row_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", a, b)[:, None]

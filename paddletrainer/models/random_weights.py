@@ -1,0 +1,35 @@
+"""Starting values that depend on a seed and the tensor's name alone, and so not on the layout."""
+
+import math
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from paddletrainer.models import shapes
+from paddletrainer.models.config import DecoderConfig
+from paddletrainer.tensormaps import LazyTensors
+
+__all__ = ["generator_for", "random_weights"]
+
+
+def random_weights(config: DecoderConfig, seed: int) -> Mapping[str, np.ndarray]:
+    whole_shapes = shapes.whole_shapes(config)
+
+    def make(name: str) -> np.ndarray:
+        shape = whole_shapes[name]
+        if len(shape) == 1:
+            return np.full(shape, name.endswith(".weight"), np.float32)
+        deviation = config.initializer_range
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            # As in GPT-2, so that the sum of all the branches does not grow with depth.
+            deviation /= math.sqrt(2 * config.num_hidden_layers)
+        values = generator_for(name, seed).standard_normal(shape, np.float32)
+        values *= deviation
+        return values
+
+    return LazyTensors(whole_shapes, make)
+
+
+def generator_for(name: str, seed: int) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
