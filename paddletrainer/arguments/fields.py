@@ -8,6 +8,7 @@ import functools
 import inspect
 import math
 import sys
+import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
@@ -223,6 +224,8 @@ def _describe(cls: type, source: "dataclasses.Field[Any]") -> Field:
     metadata = {**statements[owner].metadata, **source.metadata}
     declaration = metadata.pop(_KEY, None)
     annotation = _resolved(statements[owner].type, owner)
+    if metadata.get("nargs", "?") != "?" and not any(map(item_type, members(annotation))):
+        annotation = types.GenericAlias(list, annotation)  # written for argparse, where the type is that of an item
     return Field(source.name, annotation, _topic((declared or owners)[-1]), metadata, declaration, source)
 
 

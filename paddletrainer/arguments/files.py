@@ -68,12 +68,20 @@ def _read(path: PathLike, parse: Callable[[str], Any]) -> dict[str, Any]:
         settings = parse(text)
         check_size(settings)
     except Malformed as error:
-        raise error.naming(path) from None
+        raise UserError(f"{error.naming(path)}{_pasting_hint(text)}") from None
     except RecursionError:
         raise TooDeep().naming(path) from None
     if not isinstance(settings, dict):
         raise UserError(f'{path} must hold settings by name, such as {{"output_dir": "out"}}, and nothing around them.')
     return settings
+
+
+def _pasting_hint(text: str) -> str:
+    if text.lstrip().startswith("```"):
+        return " Remove the lines of backticks around the settings."
+    if "\N{NO-BREAK SPACE}" in text:
+        return " The file has no-break spaces, as text from a web page does. Replace them with plain ones."
+    return ""
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -109,6 +117,8 @@ def _json_cause(error: json.JSONDecodeError) -> str:
         return "Write true, false and null."
     if "escape" in error.msg:
         return "Write a backslash twice, or use / in a path."
+    if not after[:1].isascii():
+        return f"{after[0]!r} is not JSON's own punctuation. Type the plain one."
     if "\0" in error.doc:
         return "It holds zero bytes, as UTF-16 does. Save the file as UTF-8."
     return f"{error.msg.removesuffix(' at')}."

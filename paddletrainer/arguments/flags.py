@@ -30,13 +30,13 @@ def add_flags(parser: argparse.ArgumentParser, fields: Sequence[Field]) -> None:
     for field in fields:
         if by_name[field.name] is not field:
             continue
-        group, options = groups[field.topic], {"dest": field.name, "default": argparse.SUPPRESS} | _shape(field)
-        group.add_argument(f"--{field.name}", help=_help(field), **options)
+        group = groups[field.topic]
+        target: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS}
+        group.add_argument(f"--{field.name}", help=_help(field), **target, **_shape(field))
         for alias in (alias for alias, name in renames.items() if name == field.name):
-            group.add_argument(f"--{alias}", help=argparse.SUPPRESS, **options)
+            group.add_argument(f"--{alias}", help=argparse.SUPPRESS, **target, **_shape(field))
         if _has_negation(field, by_name):
-            negation = {"action": "store_false", "dest": field.name, "default": argparse.SUPPRESS}
-            group.add_argument(f"--no_{field.name}", help=argparse.SUPPRESS, **negation)  # type: ignore[arg-type]
+            group.add_argument(f"--no_{field.name}", help=argparse.SUPPRESS, action="store_false", **target)
 
 
 def _has_negation(field: Field, names: Collection[str]) -> bool:

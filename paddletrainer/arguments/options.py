@@ -1,5 +1,6 @@
 """The fields whose value is a list of words, and what each word does here."""
 
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,6 +48,12 @@ OPTION_WORDS = {
 }
 
 _RECOMPUTED_PARTS = ("attention_column_ln", "attention_row_ln", "mlp_column_ln", "mlp_row_ln", "flash_attn")
+
+
+def is_installed(package: str) -> bool:
+    """A mere folder of that name, such as the one in which wandb keeps runs, does not count."""
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
 
 
 def option_words(field: str) -> Callable[[Any], str]:

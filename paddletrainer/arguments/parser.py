@@ -38,7 +38,8 @@ class PdArgumentParser(argparse.ArgumentParser):
     """
 
     def __init__(self, dataclass_types: type | Iterable[type], **kwargs: Any) -> None:
-        super().__init__(**{"allow_abbrev": False, "usage": "%(prog)s [--NAME VALUE ...]", "epilog": _EPILOG} | kwargs)
+        kwargs = {"allow_abbrev": False, "usage": "%(prog)s [--NAME VALUE ...]", "epilog": _EPILOG, **kwargs}
+        super().__init__(**kwargs)
         self.dataclass_types = [dataclass_types] if isinstance(dataclass_types, type) else list(dataclass_types)
         self._fields = [field for cls in self.dataclass_types for field in by_topic(cls)]
         self._names = {field.name for field in self._fields}

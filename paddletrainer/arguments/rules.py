@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from paddletrainer.arguments.enums import IntervalStrategy, OptimizerNames, SchedulerType, ShardingOption
 from paddletrainer.arguments.fields import Support
 from paddletrainer.arguments.findings import add_new, noting, unbuilt_warning
-from paddletrainer.arguments.options import OPTION_WORDS, TRACKER_PACKAGES
+from paddletrainer.arguments.options import OPTION_WORDS, TRACKER_PACKAGES, is_installed
 from paddletrainer.arguments.values import words
 
 if TYPE_CHECKING:
@@ -25,6 +24,9 @@ def fill_in(args: TrainingArguments) -> None:
     args.hybrid_parallel_topo_order = args.hybrid_parallel_topo_order or "pp_first"
     if args.no_cuda and not args.device:
         args.device = "cpu"
+    if args.min_lr > args.learning_rate:  # no error, since the script's own optimizer may bring another rate
+        with noting() as findings:
+            add_new(findings.warnings, [f"min_lr ({args.min_lr}) is above learning_rate ({args.learning_rate})."])
     if args.amp_master_grad and not (args.fp16 or args.bf16):
         switch_off(args, "amp_master_grad", "without fp16 or bf16")
 
@@ -52,12 +54,8 @@ def _fill_in_reporting(args: TrainingArguments) -> None:
     args.run_name = args.output_dir if args.run_name is None else args.run_name
     args.disable_tqdm = bool(args.disable_tqdm)
     asked = args.report_to or []
-    installed = [name for name, package in TRACKER_PACKAGES.items() if "all" in asked and _is_installed(package)]
+    installed = [name for name, package in TRACKER_PACKAGES.items() if "all" in asked and is_installed(package)]
     args.report_to = [name for name in dict.fromkeys([*installed, *asked]) if name not in ("all", "none")]
-
-
-def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
 
 
 def _fill_in_evaluation(args: TrainingArguments) -> None:
@@ -108,8 +106,6 @@ def _optimizer_problems(args: TrainingArguments) -> Iterator[str]:
             f"optim is {args.optim.value!r}, which is not supported, as Paddle has no such optimizer. "
             "Use adamw, or give the Trainer your own with optimizers=."
         )
-    if args.min_lr > args.learning_rate:
-        yield f"min_lr is {args.min_lr}, above learning_rate ({args.learning_rate}). Lower it."
     if args.lr_scheduler_type is SchedulerType.POLYNOMIAL and args.lr_end >= args.learning_rate:
         yield f"lr_end is {args.lr_end}, but a polynomial schedule needs it below learning_rate ({args.learning_rate})."
 

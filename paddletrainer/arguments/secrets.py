@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -26,14 +26,15 @@ def without_logins(text: str) -> str:
 def scrubbed(text: str, settings: Mapping[str, Any]) -> str:
     """A library's message, with each secret of `settings` and of the environment masked."""
     for name, value in (*settings.items(), *os.environ.items()):
-        if value and isinstance(value, str) and is_secret(name):
-            text = text.replace(value, MASK)
+        if isinstance(value, str) and len(value) > 3:  # a shorter one is a switch, and would match anywhere
+            text = text.replace(value, plain(value, name))
     return without_logins(text)
 
 
-def holds_secret(argv: Iterable[str]) -> bool:
+def holds_secret(argv: Sequence[str]) -> bool:
     """Whether a command line has a secret in it."""
-    return any(is_secret(word.lstrip("-").partition("=")[0]) or without_logins(word) != word for word in argv)
+    names = [word.lstrip("-").partition("=")[0] for word in argv]
+    return any(is_secret(name) or name.endswith("proxy") for name in names) or any(map(_LOGIN_IN_ADDRESS.search, argv))
 
 
 def plain(value: Any, name: str = "") -> Any:
@@ -46,4 +47,8 @@ def plain(value: Any, name: str = "") -> Any:
         return {str(key): plain(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [plain(item, name) for item in value]
-    return MASK if value and is_secret(name) else without_logins(str(value))
+    text = str(value)
+    if name.lower().endswith("proxy") and "@" in text:  # often written without a scheme
+        scheme, separator, _ = text.partition("://")
+        return f"{scheme + separator if separator else ''}{MASK}@{text.rpartition('@')[2]}"
+    return MASK if text and is_secret(name) else without_logins(text)

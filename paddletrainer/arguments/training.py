@@ -55,7 +55,7 @@ class TrainingArguments(
     LoggingArguments,
     CheckpointArguments,
     UnsupportedArguments,
-    PositionalOrder,  # type: ignore[misc, valid-type]
+    PositionalOrder,
 ):
     """The settings of a run. Building them selects the device and, under a launcher, connects the processes.
 

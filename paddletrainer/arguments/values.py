@@ -8,7 +8,7 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Enum
+from enum import Enum, EnumMeta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ _brief.maxstring = 120
 
 
 class Expected(ValueError):
-    """A value does not fit. The message completes "<field> is <value>, but it must be ...\""""
+    """A value does not fit. The message is what follows `<field> is <value>, but it must be`."""
 
 
 class Unquoted(str):
@@ -50,8 +50,9 @@ def shown(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, Unquoted):
-        value = str(value)
-        return without_logins(value[:120])
+        return without_logins(value)[: _brief.maxstring]
+    if isinstance(value, str):
+        value = without_logins(value)  # before it is cut
     return without_logins(_brief.repr(value.value if isinstance(value, Enum) else value))
 
 
@@ -76,8 +77,9 @@ def item_type(annotation: Any) -> Any:
 
 def named_choices(annotation: Any) -> dict[str, Any]:
     """The choices of an enum or a Literal, by the text that selects each. Empty for any other type."""
-    if isinstance(annotation, type) and issubclass(annotation, Enum):
-        return {str(member.value): member for member in annotation}
+    if isinstance(annotation, EnumMeta):
+        listed: list[Enum] = list(annotation)
+        return {str(member.value): member for member in listed}
     if typing.get_origin(annotation) is Literal:
         return {str(choice): choice for choice in typing.get_args(annotation)}
     return {}

@@ -82,12 +82,13 @@ def _figure(runs: Sequence[Run]) -> Figure:
     legend_rows = (len(runs) + 2) // 3
     figure = Figure(figsize=(12, sum(heights) + 0.8 + 0.25 * legend_rows))
     figure.set_layout_engine("constrained", w_pad=0.12, h_pad=0.08)
-    parts = figure.subfigures(len(heights), height_ratios=heights)
+    parts: Any = figure.subfigures(len(heights), height_ratios=heights)
     _draw_losses(parts[0].subplots(), runs)
     small = [("learning_rate", "Learning rate"), ("grad_norm", "Gradient norm"), speed_key(runs)]
     for axes, (key, title) in zip(parts[1].subplots(1, len(small)), small, strict=True):
         _draw_curves(axes, runs, key, title)
-        axes.set_ylim(bottom=0, top=axes.dataLim.ymax * 1.08 if axes.dataLim.ymax > 0 else 1)
+        highest = max((run.curves[key].values.max() for run in runs if key in run.curves), default=0)
+        axes.set_ylim(0, 1.08 * highest if highest > 0 else 1)
     if timed:
         _draw_phases(parts[2].subplots(), timed)
     handles = [Line2D([], [], **_line_style(index)) for index in range(len(runs))]

@@ -86,7 +86,7 @@ def _curves(file: Path) -> dict[str, Curve]:
 def _collect(entries: Iterable[dict[str, Any]]) -> dict[str, Curve]:
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for entry in entries:
-        step = entry.get("global_step", entry.get("step"))
+        step: Any = entry.get("global_step", entry.get("step"))
         for key, value in entry.items():
             if _is_number(step) and _is_number(value):
                 points[printable(key)].extend((step, value))

@@ -1,6 +1,7 @@
 """The order of the constructor's arguments, which is PaddleNLP's. Fields that it lacks come last."""
 
 from dataclasses import make_dataclass
+from typing import Any
 
 _NAMES = """
     output_dir overwrite_output_dir do_train do_eval do_predict do_export evaluation_strategy prediction_loss_only
@@ -29,4 +30,4 @@ _NAMES = """
 """
 
 # A field keeps the position that its first statement gave it. So this is the last base, and the topics restate it.
-PositionalOrder: type = make_dataclass("PositionalOrder", _NAMES.split(), init=False, repr=False, eq=False)
+PositionalOrder: Any = make_dataclass("PositionalOrder", _NAMES.split(), init=False, repr=False, eq=False)

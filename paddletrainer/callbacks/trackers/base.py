@@ -1,14 +1,13 @@
 """What all trackers share: when they open and close, and that their failures never end a run."""
 
 import functools
-import importlib.util
 import random
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from paddletrainer import logs
 from paddletrainer.arguments import TrainingArguments
-from paddletrainer.arguments.options import TRACKER_PACKAGES
+from paddletrainer.arguments.options import TRACKER_PACKAGES, is_installed
 from paddletrainer.arguments.secrets import scrubbed
 from paddletrainer.callbacks.base import TrainerCallback
 from paddletrainer.errors import UserError
@@ -75,15 +74,15 @@ class Tracker(TrainerCallback):
     name: ClassVar[str] = ""
     _is_training = False
 
-    def __init__(self) -> None:
-        if problem := self.missing_package():
+    def __init__(self, needs_package: bool = True) -> None:
+        if needs_package and (problem := self.missing_package()):
             raise UserError(problem)
         shielded(self)
 
     @classmethod
     def missing_package(cls) -> str | None:
         package = TRACKER_PACKAGES.get(cls.name)
-        if package is None or importlib.util.find_spec(package):
+        if package is None or is_installed(package):
             return None
         return (
             f"report_to names {cls.name}, but the package {package} is not installed. "

@@ -1,9 +1,11 @@
 """TensorBoard and VisualDL, which both read event files in `logging_dir`."""
 
+import io
 import time
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.callbacks.trackers.base import Tracker, scalars
@@ -12,15 +14,42 @@ from paddletrainer.state import TrainerState
 _FLUSH_SECONDS = 5
 
 
-class TensorBoardCallback(Tracker):
+class _Board(Tracker):
+    """Writes through the writer in `_attribute`. Subclasses written for PaddleNLP read and set it by that name."""
+
+    _attribute: ClassVar[str]
+
+    def _init_summary_writer(self, args: TrainingArguments, log_dir: str | None = None) -> None:
+        raise NotImplementedError
+
+    def _writer(self, args: TrainingArguments) -> Any:
+        if getattr(self, self._attribute) is None:
+            self._init_summary_writer(args)
+        return getattr(self, self._attribute)
+
+    def _begin(self, args: TrainingArguments, state: TrainerState) -> None:
+        self._writer(args).add_text("args", args.to_json_string(), state.global_step)
+
+    def _write(self, args: TrainingArguments, step: int, logs: Mapping[str, Any]) -> None:
+        for tag, value in scalars(logs).items():
+            self._writer(args).add_scalar(tag, value, step)
+
+    def _end(self) -> None:
+        writer = getattr(self, self._attribute)
+        setattr(self, self._attribute, None)
+        if writer is not None:
+            writer.close()
+
+
+class TensorBoardCallback(_Board):
     """Writes with `tb_writer`, or else with a tensorboardX writer of its own."""
 
-    name = "tensorboard"
+    name, _attribute = "tensorboard", "tb_writer"
+    _first_step: int | None = None
 
     def __init__(self, tb_writer: Any = None) -> None:
-        super().__init__()
+        super().__init__(needs_package=tb_writer is None)
         self.tb_writer = tb_writer
-        self._first_step: int | None = None
 
     def _init_summary_writer(self, args: TrainingArguments, log_dir: str | None = None) -> None:
         from tensorboardX import SummaryWriter
@@ -36,44 +65,39 @@ class TensorBoardCallback(Tracker):
 
     def _begin(self, args: TrainingArguments, state: TrainerState) -> None:
         self._first_step = state.global_step + 1
-        self._writer(args).add_text("args", args.to_json_string(), state.global_step)
-        self._first_step = None
-
-    def _write(self, args: TrainingArguments, step: int, logs: Mapping[str, Any]) -> None:
-        _add_scalars(self._writer(args), step, logs)
-
-    def _end(self) -> None:
-        writer, self.tb_writer = self.tb_writer, None
-        if writer is not None:
-            writer.close()
-
-    def _writer(self, args: TrainingArguments) -> Any:
-        if self.tb_writer is None:
-            self._init_summary_writer(args)
-        return self.tb_writer
+        try:
+            super()._begin(args, state)
+        finally:
+            self._first_step = None
 
 
-class VisualDLCallback(Tracker):
+class VisualDLCallback(_Board):
     """Writes with `vdl_writer`, or else with a `visualdl.LogWriter` of its own."""
 
-    name = "visualdl"
+    name, _attribute = "visualdl", "vdl_writer"
 
     def __init__(self, vdl_writer: Any = None) -> None:
-        super().__init__()
+        super().__init__(needs_package=vdl_writer is None)
         self.vdl_writer = vdl_writer
         # VisualDL shows only the newest file of a folder, so a run keeps to one file.
-        self._file_name = f"vdlrecords.{time.time_ns()}.log"
+        self._file_number = time.time_ns()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"file_name": self._file_name}
+        return {"file_number": str(self._file_number)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._file_name = Path(state["file_name"]).name
+        self._file_number = int(state["file_number"])
+
+    @property
+    def _file_name(self) -> str:
+        return f"vdlrecords.{self._file_number}.log"
 
     def _init_summary_writer(self, args: TrainingArguments, log_dir: str | None = None) -> None:
         from visualdl import LogWriter
 
-        self.vdl_writer = LogWriter(log_dir or args.logging_dir, file_name=self._file_name, flush_secs=_FLUSH_SECONDS)
+        folder = log_dir or args.logging_dir
+        with redirect_stdout(io.StringIO()):  # it announces that it appends
+            self.vdl_writer = LogWriter(folder, file_name=self._file_name, flush_secs=_FLUSH_SECONDS)
 
     def _begin(self, args: TrainingArguments, state: TrainerState) -> None:
         # The format cannot take back the steps beyond a checkpoint, so the curve is written again up to there.
@@ -81,22 +105,4 @@ class VisualDLCallback(Tracker):
             Path(args.logging_dir, self._file_name).unlink(missing_ok=True)
             for entry in state.log_history:
                 self._write(args, entry.get("global_step", 0), entry)
-        self._writer(args).add_text("args", args.to_json_string(), state.global_step)
-
-    def _write(self, args: TrainingArguments, step: int, logs: Mapping[str, Any]) -> None:
-        _add_scalars(self._writer(args), step, logs)
-
-    def _end(self) -> None:
-        writer, self.vdl_writer = self.vdl_writer, None
-        if writer is not None:
-            writer.close()
-
-    def _writer(self, args: TrainingArguments) -> Any:
-        if self.vdl_writer is None:
-            self._init_summary_writer(args)
-        return self.vdl_writer
-
-
-def _add_scalars(writer: Any, step: int, logs: Mapping[str, Any]) -> None:
-    for tag, value in scalars(logs).items():
-        writer.add_scalar(tag, value, step)
+        super()._begin(args, state)

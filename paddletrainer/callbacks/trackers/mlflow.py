@@ -54,7 +54,7 @@ class MLflowCallback(Tracker):
         import mlflow
         from mlflow.entities import Param
 
-        client = mlflow.MlflowClient(None if mlflow.is_tracking_uri_set() else _local_store(args))
+        client: Any = mlflow.MlflowClient(None if mlflow.is_tracking_uri_set() else _local_store(args))
         if active := mlflow.active_run():
             self._run_id, self._is_scripts_run = active.info.run_id, True
         elif not _has_run(client, self._run_id):

@@ -6,12 +6,8 @@ from paddletrainer.errors import UserError
 
 JSON = '{\n  "output_dir": "输出",\n  "seed": 7\n}\n'
 YAML = "output_dir: 输出\nseed: 7\n"
-ALIASES = "a0: &a0 [1]
-" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]
-" for n in range(1, 12))
-MERGES = f"a: &a {dict.fromkeys(range(300), 1)}
-" + "".join(f"b{n}: {{<<: *a}}
-" for n in range(300))
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
+MERGES = f"a: &a {dict.fromkeys(range(300), 1)}\n" + "".join(f"b{n}: {{<<: *a}}\n" for n in range(300))
 
 
 @pytest.mark.parametrize(("name", "text"), [("c.json", JSON), ("c.yaml", YAML), ("C.YML", YAML), ("c.json.txt", JSON)])
@@ -37,6 +33,9 @@ BAD_FILES = {
     "single quotes": ("c.json", "{'a': 1}", "double quotes"),
     "python word": ("c.json", '{"a": True}', "Write true"),
     "windows path": ("c.json", r'{"a": "C:\models"}', "backslash"),
+    "wide comma": ("c.json", '{"a": 1\N{FULLWIDTH COMMA}"b": 2}', "punctuation"),
+    "fence": ("c.json", '```json\n{"a": 1}\n```', "backticks"),
+    "no-break space": ("c.yaml", "a:\N{NO-BREAK SPACE}1\nb: 2", "no-break spaces"),
     "json repeat": ("c.json", '{"a": 1, "a": 2}', "a is set twice"),
     "list": ("c.json", "[1]", "must hold settings by name"),
     "empty": ("c.json", " \n", "is empty"),

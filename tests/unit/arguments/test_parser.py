@@ -43,6 +43,7 @@ class Script:
     either: Union[int, str] = 0  # noqa: UP007
     place: Path | None = None
     max_length: int = 8
+    cards: int = field(default=None, metadata={"nargs": "+"})
 
 
 @dataclass
@@ -120,6 +121,7 @@ def test_a_switch_refuses_other_words_and_can_be_negated():
         ("side", "right", "--side left", "left"),
         ("either", "x", "--either 5", 5),
         ("either", 5, "--either x", "x"),
+        ("cards", [0], "--cards 1 2", [1, 2]),
         ("place", "a", "--place b", Path("b")),
         ("max_length", 3, "--max_seq_len 5", 5),
     ],

@@ -114,7 +114,6 @@ def test_warm_up_rounds_down_and_steps_win():
         ({"logging_strategy": "no", "logging_steps": 0, "do_eval": True}, "Set eval_steps"),
         ({"load_best_model_at_end": True}, r"save_strategy \(steps\) to equal evaluation_strategy \(no\)"),
         ({"load_best_model_at_end": True, "do_eval": True, "eval_steps": 3}, "multiple of eval_steps"),
-        ({"min_lr": 1.0}, "min_lr is 1.0, above"),
         ({"lr_scheduler_type": "polynomial", "lr_end": 1.0}, "lr_end is 1.0"),
         ({"num_train_epochs": -1}, "num_train_epochs is -1"),
         ({"skip_data_intervals": [[3, 2]]}, r"skip_data_intervals holds \[3, 2\]"),
@@ -172,6 +171,11 @@ def test_one_notice_lists_the_inert_and_each_memory_saver_warns(caplog):
     warned = sorted(record.message.split(" would")[0] for record in caplog.records if record.levelname == "WARNING")
     assert warned == ["offload in sharding", "offload_optim"]
     assert not args.amp_master_grad and not args.distributed_dataloader
+
+
+def test_a_floor_above_the_rate_warns(caplog):
+    TrainingArguments("o", min_lr=1.0)
+    assert "min_lr (1.0) is above learning_rate" in caplog.text
 
 
 def test_defaults_are_silent_even_when_read_back(caplog):
@@ -236,6 +240,9 @@ def test_secrets_show_nowhere(caplog):
     assert KEY not in " ".join(map(str, [*views, caplog.text]))
     assert "learning_rate: 2e-05" in caplog.text and args.to_dict()["pad_token"] == "<pad>"
     assert args.wandb_api_key == KEY
+    assert (
+        TrainingArguments("o", wandb_http_proxy=f"me:{KEY}@proxy:1").to_dict()["wandb_http_proxy"] == "<hidden>@proxy:1"
+    )
     (read_back,) = PdArgumentParser(ScriptArguments).parse_dict(args.to_dict())
     assert read_back.wandb_api_key is None
     assert all(type(value) in (bool, int, float, str) for value in args.to_sanitized_dict().values())
