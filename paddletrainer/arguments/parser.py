@@ -143,16 +143,16 @@ class PdArgumentParser(argparse.ArgumentParser):
         stored, problems = self._renamed({} if path is None else read(path))
         by_hand = {action.dest for action in self._actions} - self._names - {"help"}
         stored_words = [word for name in stored if name in by_hand for word in self._as_flag(name, stored[name])]
-        namespace, leftovers = self._split([*stored_words, *argv])
-        flagged = {name: vars(namespace).pop(name) for name in self._names & vars(namespace).keys()}
-        # A value given to `set_defaults` is the very object that argparse hands back, and the file overrides it.
-        typed = {name: value for name, value in flagged.items() if value is not self._defaults.get(name, ...)}
+        # No flag gives None, so it marks the fields that were not typed.
+        untyped = argparse.Namespace(**dict.fromkeys(self._names))
+        namespace, leftovers = self._split([*stored_words, *argv], untyped)
+        typed = {name: value for name in self._names if (value := vars(namespace).pop(name)) is not None}
         unknown = [name for name in stored if name not in self._names and name not in by_hand]
         if keep_leftovers:
             leftovers = [word for name in unknown for word in self._as_flag(name, stored[name])] + leftovers
         else:
             problems += self._unknown_keys(unknown, path) + self._unknown_flags(leftovers)
-        instances = self._build(flagged | stored | typed, problems)
+        instances = self._build(self._defaults | stored | typed, problems)
         return (*instances, *([namespace] if vars(namespace) else []), *([leftovers] if keep_leftovers else []))
 
     def _build(self, given: Mapping[str, Any], problems: list[str]) -> tuple[Any, ...]:

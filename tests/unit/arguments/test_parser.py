@@ -213,11 +213,12 @@ def test_hand_added_arguments_and_leftovers(config, monkeypatch):
     parser = PdArgumentParser(Script)
     parser.add_argument("--extra", type=int, default=0)
     parser.add_argument("--loud", action="store_true")
-    parser.set_defaults(count=3, name="default")
-    path = config({"extra": 5, "loud": True, "other": [1, 2], "name": "stored"})
-    monkeypatch.setattr(sys, "argv", ["script.py", str(path), "--more", "x"])
+    parser.set_defaults(count=3, name="default", on=True)
+    path = config({"extra": 5, "loud": True, "other": [1, 2], "name": "stored", "on": False})
+    monkeypatch.setattr(sys, "argv", ["script.py", str(path), "--on", "--more", "x"])
     script, namespace, leftovers = parser.parse_json_file_and_cmd_lines(return_remaining_strings=True)
     assert (script.count, script.name, vars(namespace)) == (3, "stored", {"extra": 5, "loud": True})
+    assert script.on is True
     assert leftovers == ["--other", "1", "2", "--more", "x"]
 
 
