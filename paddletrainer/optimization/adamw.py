@@ -17,6 +17,23 @@ class AdamW(paddle.optimizer.AdamW):
     decayed first and that kernel then makes the same update.
     """
 
+    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> Any:
+        """Once all state exists, skip Paddle's set-up, which costs more than a small model's whole update."""
+        is_routine = (
+            isinstance(params_grads, list)
+            and self._grad_clip is None
+            and not (self._auxiliary_vars or self._use_fusion_storage)
+            and (rate := self._global_learning_rate()) is not None
+            and all(weight.name in self._already_create_accumulator and _is_plain(weight) for weight, _ in params_grads)
+        )
+        if not is_routine:
+            return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
+        _C_ops.full_(rate, [], float(self.get_lr()), rate.dtype, rate.place)
+        block = paddle.base.default_main_program().global_block()
+        for pair in params_grads:
+            self._append_optimize_op(block, pair)
+        return None
+
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> Any:
         if runtime.cpu_has("avx512f") or not paddle.in_dynamic_mode():
             return super()._append_optimize_op(block, param_and_grad)
@@ -41,3 +58,7 @@ class AdamW(paddle.optimizer.AdamW):
 
     def _has_constant_betas(self) -> bool:
         return isinstance(self._beta1, float) and isinstance(self._beta2, float)
+
+
+def _is_plain(weight: paddle.Tensor) -> bool:
+    return weight._is_initialized() and getattr(weight, "regularizer", None) is None
