@@ -6,9 +6,10 @@ import tempfile
 import time
 
 import numpy as np
-import paddle
 
-from paddletrainer import Trainer, TrainingArguments
+from paddletrainer import Trainer, TrainingArguments, runtime
+
+paddle = runtime.load_paddle()
 
 STEPS, BATCH, ROUNDS = 1000, 32, 7
 

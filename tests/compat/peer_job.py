@@ -41,7 +41,7 @@ def t5(folder, draw):
     tokenizer = bert(folder, draw)[2]["tokenizer"]
     rows = [{"input_ids": ids[:5].tolist(), "labels": ids[5:].tolist()} for ids in draw.randint(2, 16, (16, 8))]
     config = transformers.T5Config(vocab_size=16, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
-    config.decoder_start_token_id = 0
+    config.decoder_start_token_id = config.bos_token_id = 0
     model = transformers.T5ForConditionalGeneration(config)
 
     def ids(prediction):
