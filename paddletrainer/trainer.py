@@ -108,7 +108,7 @@ class Trainer:
             for layer in model.sublayers(include_self=True):
                 if hasattr(layer, "enable_recompute"):
                     layer.enable_recompute = True
-        self.engine = Engine(model, args)
+        self.engine = Engine(model, args, overridden_methods(self, Trainer))
         self.scaler, self.amp_dtype = self.engine.precision.scaler, self.engine.precision.amp_dtype
         self.do_grad_scaling = self.scaler is not None
         self.enable_autocast_context_manager = self.amp_dtype is not None
@@ -255,10 +255,12 @@ class Trainer:
             keywords = {"step_control": position} if wants_position else {}
             return self.training_step(self.model_wrapped, self._for_loss_only(inputs), **keywords)
 
-        def prepare(inputs: Any) -> Any:
-            return self._prepare_inputs(self._for_loss_only(inputs))
+        def loss(inputs: Any) -> paddle.Tensor:
+            inputs = self._prepare_inputs(self._for_loss_only(inputs))
+            with self.autocast_smart_context_manager():
+                return self.compute_loss(self.model_wrapped, inputs)
 
-        return Steps(train, prepare, self.criterion, overridden_methods(self, Trainer))
+        return Steps(train, loss, overridden_methods(self, Trainer))
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -408,7 +410,7 @@ class Trainer:
 
     def _evaluate_batch(self, model: Layer, inputs: Any, loss_only: bool, ignore_keys: Any) -> tuple[Any, Any]:
         inputs = self._for_loss_only(inputs) if loss_only else inputs
-        with paddle.no_grad(), objective.collect_loss_parts() as parts:
+        with paddle.no_grad(), self.engine.replicas.evaluation_batch(), objective.collect_loss_parts() as parts:
             loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
             if logits is not None and self.preprocess_logits_for_metrics is not None:
                 logits = self.preprocess_logits_for_metrics(logits, labels)

@@ -1,13 +1,13 @@
-"""Gradient norms, and clipping in place, so that observers see what the update used."""
+"""Clipping in place, so that observers see what the update used."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import paddle
 from paddle import _C_ops
+from paddle.nn.clip import ClipGradBase
 
-__all__ = ["Clip", "SharedClip", "squared_norm"]
+__all__ = ["Clip", "SharedClip", "scale_"]
 
 
 class SharedClip(paddle.nn.ClipGradByGlobalNorm):
@@ -16,9 +16,10 @@ class SharedClip(paddle.nn.ClipGradByGlobalNorm):
 
 @dataclass
 class Clip:
-    """One of Paddle's clips, and the parameters that it covers."""
+    """One of Paddle's clips, and this rank's parameters that it covers. Its `key` is the same on all ranks."""
 
-    rule: Any
+    key: str
+    rule: ClipGradBase
     names: list[str]
 
     @property
@@ -26,28 +27,33 @@ class Clip:
         """The limit on the joint norm, if the rule is no more than that."""
         return self.rule.clip_norm if type(self.rule) in (paddle.nn.ClipGradByGlobalNorm, SharedClip) else None
 
+    @property
+    def works_on_shards(self) -> bool:
+        return self.limit is not None or type(self.rule) in (paddle.nn.ClipGradByNorm, paddle.nn.ClipGradByValue)
+
     def apply(
         self,
         parameters: Mapping[str, paddle.Tensor],
         gradients: Mapping[str, paddle.Tensor],
-        squared_norms: Mapping[str, float],
+        joint_square: float,
+        whole_square: Callable[[str], float],
     ) -> None:
-        names = [name for name in self.names if name in gradients and getattr(parameters[name], "need_clip", True)]
-        if self.limit is None:
+        """The squared norms are those of whole tensors, of which `gradients` may be shards."""
+        names = [name for name in self.names if name in gradients]
+        if self.limit is not None:
+            _limit_norm((gradients[name] for name in names), joint_square, self.limit)
+        elif type(self.rule) is paddle.nn.ClipGradByNorm:
+            for name in names:
+                _limit_norm([gradients[name]], whole_square(name), self.rule.clip_norm)
+        else:
             clipped = self.rule([(parameters[name], gradients[name]) for name in names])
             for name, (_, gradient) in zip(names, clipped, strict=True):
                 gradients[name].copy_(gradient, False)
-        elif (norm := sum(squared_norms[name] for name in names) ** 0.5) > self.limit:
-            scale_((gradients[name] for name in names), self.limit / norm)
 
 
-def squared_norm(gradient: paddle.Tensor) -> paddle.Tensor:
-    """The sum of squares, of shape [1], in float32 or wider."""
-    if gradient.is_selected_rows():
-        gradient = _C_ops.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
-    if gradient.dtype not in (paddle.float32, paddle.float64):
-        gradient = paddle.as_real(gradient) if gradient.is_complex() else gradient.astype("float32")
-    return _C_ops.squared_l2_norm(gradient)
+def _limit_norm(gradients: Iterable[paddle.Tensor], square: float, limit: float) -> None:
+    if (norm := square**0.5) > limit:
+        scale_(gradients, limit / norm)
 
 
 def scale_(gradients: Iterable[paddle.Tensor], factor: float) -> None:

@@ -1,240 +1,203 @@
 """The order of an update: run the window, reduce, unscale, measure, skip or clip, step, and later clear."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
 
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.distributed import topology
-from paddletrainer.engine.arrivals import Arrivals
-from paddletrainer.engine.clipping import squared_norm
+from paddletrainer.distributed.shard import Shard
+from paddletrainer.engine import refusals
+from paddletrainer.engine.backprop import Backprop
+from paddletrainer.engine.measuring import Update, measure
 from paddletrainer.engine.optimizers import Optimizers
-from paddletrainer.engine.precision import Precision
-from paddletrainer.engine.replicas import Replicas
-from paddletrainer.engine.schedule import Accumulate, Losses
+from paddletrainer.engine.schedule import Losses
+from paddletrainer.engine.stored import Stored
 from paddletrainer.engine.window import Steps, Window
-from paddletrainer.errors import NonFiniteError, UserError
-from paddletrainer.state import Means
-from paddletrainer.timers import timed
+from paddletrainer.errors import NonFiniteError
+from paddletrainer.timers import get_timers, timed
 
-__all__ = ["Engine", "Update"]
+__all__ = ["Engine"]
 
-
-@dataclass
-class Update:
-    """What one window gave, the same on every rank."""
-
-    losses: dict[str, float] = field(default_factory=dict)  # "loss" and its named parts
-    squared_norms: dict[str, float] = field(default_factory=dict)  # before clipping
-
-    @property
-    def grad_norm(self) -> float:
-        return math.sqrt(sum(self.squared_norms.values()))
+_PHASES = ("read-data", "forward-backward", "all-reduce", "optimizer-step")
 
 
 class Engine:
-    """Makes updates. Callbacks get it as the keyword `engine`, for `gradients` and `master_weights`."""
+    """Makes updates. Callbacks get it as the keyword `engine`, for `gradients` and `master_weights`.
 
-    def __init__(self, model: paddle.nn.Layer, args: TrainingArguments) -> None:
-        self.model = self.wrapped = model
-        self.topology = topology.current()
-        self.precision = Precision()
-        self.replicas = Replicas()
-        self.parameters: dict[str, paddle.Tensor] = dict(model.named_parameters())
-        self._args = args
-        self._arrivals = Arrivals()
-        self._arrivals.watch(self.parameters)
-        self.schedule = Accumulate(self.replicas, self._arrivals, args)
+    Names are this rank's dotted ones. Every rank must build it, and make each call that says so.
+    """
+
+    def __init__(self, model: paddle.nn.Layer, args: TrainingArguments, overridden: frozenset[str] = frozenset()):
+        self.model, self.topology, self._args = model, topology.current(), args
+        self._backprop = backprop = Backprop(model, args, self.topology, overridden)
+        self.wrapped, self.precision = backprop.wrapped, backprop.precision
+        self.replicas, self.masters = backprop.replicas, backprop.masters
+        self.parameters = self.replicas.parameters
         self.optimizers = Optimizers(None, None, self.parameters, args.max_grad_norm)
-        self._active: set[str] = set()
+        self.stored = Stored(self.replicas, self.masters, lambda: self.optimizers)
         self._holds_spent_gradients = False
 
     def prepare(self, optimizer: Any, schedule: Any, criterion: Any) -> None:
         """Take the optimizers and schedules, each one or a list. Load weights before this, and their state after."""
+        self.replicas.add_model()
         if isinstance(criterion, paddle.nn.Layer):
-            self.parameters.update(criterion.named_parameters(prefix="criterion"))
+            known = set(map(id, self.parameters.values()))
+            own = criterion.named_parameters(prefix="criterion")
+            self.replicas.add({name: parameter for name, parameter in own if id(parameter) not in known})
         self.optimizers = Optimizers(optimizer, schedule, self.parameters, self._args.max_grad_norm)
-        self.parameters.update(self.optimizers.parameters())
-        self._arrivals.watch(self.parameters)
-        for parameter in self.parameters.values():  # left by the user's own backward passes
-            _drop_gradient(parameter)
+        refusals.check_optimizers(self.optimizers, self.topology)
+        self.replicas.add(self.optimizers.parameters())
+        self._backprop.start_afresh()
+        if timers := get_timers():
+            for phase in _PHASES:  # each is logged, even if it never runs
+                timers(phase)
 
     def check_trainable(self) -> None:
-        if all(parameter.stop_gradient for parameter in self.parameters.values()):
-            raise UserError(
-                f"{type(self.model).__name__} has nothing to train: it has no parameters, or all are frozen. "
-                "Set stop_gradient=False on those that should learn."
-            )
+        refusals.check_trainable(self.model, self.topology)
 
     def window_size(self, held: int, most: int) -> int:
         """How many micro-batches this rank must run for an update, fillers included."""
-        return self.schedule.window_size(held, most)
+        return self._backprop.schedule.window_size(held, most)
 
     def evaluation_size(self, held: int, most: int) -> int:
         """The same for a round of evaluation."""
-        return most if self.replicas.in_lockstep else held
+        return most if self.replicas.evaluates_in_lockstep else held
 
     def backward(self, loss: paddle.Tensor) -> None:
         """The backward pass of a training step."""
-        if not loss.stop_gradient:
-            (loss if self.schedule.loss_factor == 1 else loss * self.schedule.loss_factor).backward()
+        self._backprop.backward(loss)
 
     def update(self, window: Window, steps: Steps, number: int) -> Update:
         """Make update `number`. Its gradients stay for observers until `clear`."""
         self.clear()
         try:
-            losses = self._accumulate(window, steps)
+            losses = self._backprop.run(window, steps)
             steps.before_optimizer()
             with timed("optimizer-step"):
-                update = self._measure_and_clip(losses, number)
-                self._step(window, steps, update, number)
+                gradients, update = self._measure(losses)
+                if not update.is_finite:
+                    return self._skip(update, number)
+                self._clip(gradients, update)
+                self._step(gradients, lambda: self._rerun(window, steps, number), update)
                 self.optimizers.advance_schedules()
+                self.precision.note_success()
+            with timed("all-reduce"):
+                self.replicas.publish(self._backprop.used)
+            return update
         finally:
             self._holds_spent_gradients = True
-        return update
 
     def clear(self) -> None:
         """Zero or release the gradients of the last update, if that is still to do."""
-        if not self._holds_spent_gradients:
-            return
-        self._holds_spent_gradients = False
-        with timed("optimizer-step"):
-            self.optimizers.clear(self._args.release_grads)
-            # An optimizer passes over what it does not hold, and over what was frozen after the backward pass.
-            held = self.optimizers.parameters()
-            for name, parameter in self.parameters.items():
-                if parameter.stop_gradient or name not in held:
-                    _drop_gradient(parameter)
-        self._arrivals.used.clear()
-        self._active = set()
+        if self._holds_spent_gradients:
+            self._holds_spent_gradients = False
+            with timed("optimizer-step"):
+                self.optimizers.clear(self._args.release_grads)
+                self._backprop.clear(self._args.release_grads, self.optimizers.parameters())
+
+    # For callbacks
 
     def gradients(self) -> dict[str, paddle.Tensor]:
-        """The live gradients of the parameters that the window used, by dotted name."""
-        found = ((name, parameter._grad_ivar()) for name, parameter in self.parameters.items() if name in self._active)
-        return {name: gradient for name, gradient in found if gradient is not None}
+        """The live, unscaled gradients of those of `master_weights` that the window used."""
+        return self._backprop.gradients()
 
-    @paddle.no_grad()
     def squared_gradient_norms(self) -> dict[str, float]:
-        """The sum of squares of each whole gradient. Every rank must call it."""
-        gradients = self.gradients()
-        return dict(zip(gradients, _read([squared_norm(each) for each in gradients.values()]), strict=True))
+        """The sum of squares of each whole gradient of the whole model. Every rank must call it."""
+        return measure(self.gradients(), Losses(), (), self.replicas).squared_norms
 
     def master_weights(self) -> dict[str, paddle.Tensor]:
-        """The weights that the optimizers update, by dotted name. After changing them, call `publish_weights`."""
-        return dict(self.parameters)
+        """The weights, or shards of them, that this rank updates. After changing them, call `publish_weights`."""
+        return self.masters.weights()
+
+    def shards(self) -> dict[str, Shard]:
+        """Which part of the whole tensors each of `master_weights` is."""
+        return {name: self.replicas.shards[name] for name in self.replicas.held}
 
     def publish_weights(self) -> None:
         """Bring the model's weights in line with the master weights. Every rank must call it."""
+        self.masters.write_weights(self.parameters)
+        self.replicas.publish(self.parameters)
 
     def sample(self, window: Window, steps: Steps) -> dict[str, paddle.Tensor]:
-        """The window's unscaled gradient, with no update, and with gradients and buffers left as they are."""
-        with self._set_aside():
-            self._accumulate(window, steps)
-            return {name: gradient.detach().clone() for name, gradient in self.gradients().items()}
+        """The window's unscaled gradient, with no update and no other trace. Every rank must call it."""
+        with self._backprop.set_aside():
+            while True:
+                self._backprop.run(window, steps)
+                gradients = self.gradients()
+                if self.precision.scaler is None or measure(gradients, Losses(), (), self.replicas).is_finite:
+                    break
+                if not self.precision.back_off():
+                    break
+                self._backprop.clear(release=True)
+            return {name: gradient.detach().clone() for name, gradient in gradients.items()}
 
-    def _accumulate(self, window: Window, steps: Steps) -> Losses:
-        with timed("forward-backward"):
-            losses = self.schedule.run(self.wrapped, window, steps, 1.0)
-        with timed("all-reduce"):
-            self._active = self.replicas.reduce(self.parameters, set(self._arrivals.used))
-        return losses
+    # The parts of an update
 
-    @paddle.no_grad()
-    def _measure_and_clip(self, losses: Losses, number: int) -> Update:
-        held = self.optimizers.parameters()
+    def _measure(self, losses: Losses) -> tuple[dict[str, paddle.Tensor], Update]:
+        trained = self.optimizers.parameters()
         gradients = {
-            name: each for name, each in self.gradients().items() if name in held and not held[name].stop_gradient
+            name: gradient
+            for name, gradient in self.gradients().items()
+            if name in trained and not trained[name].stop_gradient
         }
-        # The only read from the device in an update.
-        values = iter(
-            _read([*map(squared_norm, gradients.values()), *losses.terms, *(part[1] for part in losses.parts)])
-        )
-        update = Update(squared_norms=dict(zip(gradients, values, strict=False)))
-        if losses.terms:
-            update.losses["loss"] = sum(next(values) for _ in losses.terms)
-        parts = Means()
-        for (name, _, weight), value in zip(losses.parts, values, strict=True):
-            parts.add({name: value}, weight)
-        update.losses = parts.result() | update.losses
-        _check_finite(update, number)
-        for clip in self.optimizers.clips():
-            clip.apply(held, gradients, update.squared_norms)
+        self._clips = self.optimizers.clips()
+        return gradients, measure(gradients, losses, self._clips, self.replicas)
+
+    def _skip(self, update: Update, number: int) -> Update:
+        """All ranks have the same `update`, so they skip or stop together."""
+        if not self.precision.back_off():
+            raise update.failure(number)
+        update.skipped = True
         return update
 
-    def _step(self, window: Window, steps: Steps, update: Update, number: int) -> None:
-        active = set(update.squared_norms)
-        if not self.optimizers.needs_closure:
-            self.optimizers.step(active, None)
-            return
-        before = {name: self.parameters[name].detach().clone() for name in active}
-        try:
-            self.optimizers.step(active, self._closure(window, steps, update, number))
-        except NonFiniteError:  # the optimizer has moved the weights on its way there
-            for name, weight in before.items():
-                self.parameters[name].set_value(weight)
-            raise
+    @paddle.no_grad()
+    def _clip(self, gradients: Mapping[str, paddle.Tensor], update: Update) -> None:
+        def whole_square(name: str) -> float:
+            return update.squared_norms[self.replicas.whole_names[name]]
 
-    def _closure(self, window: Window, steps: Steps, first: Update, number: int) -> Callable[[], paddle.Tensor]:
-        """Each call runs the window once. The run that is already made serves the first, unless weights have moved."""
-        ready = [first] if len(self.optimizers.members) == 1 else []
-        dtype = self.parameters[next(iter(first.squared_norms))].dtype if first.squared_norms else None
+        for clip in self._clips:
+            clip.apply(self.parameters, gradients, update.clipped_squares[clip.key], whole_square)
+
+    def _step(self, gradients: Mapping[str, paddle.Tensor], rerun: Callable[[], Update], first: Update) -> None:
+        """An optimizer that takes a closure gets one that runs the window, and the run already made serves once."""
+        self.masters.attach(gradients)
+        try:
+            if self.optimizers.needs_closure:
+                self._step_with_closure(gradients, rerun, first)
+            else:
+                self.optimizers.step(gradients.keys(), self.masters.stand_ins())
+        finally:
+            self.masters.detach()
+            self.masters.write_weights(gradients)
+
+    def _step_with_closure(self, names: Mapping[str, Any], rerun: Callable[[], Update], first: Update) -> None:
+        weights = {name: weight for name, weight in self.masters.weights().items() if name in names}
+        before = {name: weight.detach().clone() for name, weight in weights.items()}
+        dtype = next((weight.dtype for weight in weights.values()), None)
+        ready = [first] if len(self.optimizers.members) == 1 else []  # else the others have moved the weights
 
         def closure() -> paddle.Tensor:
-            if not ready:
-                for parameter in self.parameters.values():
-                    _drop_gradient(parameter)
-                self._arrivals.used.clear()
-                with paddle.enable_grad():
-                    losses = self._accumulate(window, steps.unobserved())
-                ready.append(self._measure_and_clip(losses, number))
-            return paddle.to_tensor(ready.pop().losses["loss"], dtype=dtype)
+            return paddle.to_tensor((ready.pop() if ready else rerun()).losses["loss"], dtype=dtype)
 
-        return closure
-
-    @contextmanager
-    def _set_aside(self) -> Iterator[None]:
-        live = {name: parameter._grad_ivar() for name, parameter in self.parameters.items()}
-        gradients = {name: gradient.detach().clone() for name, gradient in live.items() if gradient is not None}
-        buffers = [(buffer, buffer.detach().clone()) for buffer in self.model.buffers() if buffer._is_initialized()]
-        marks = self._active, self._arrivals.used, self._arrivals.factor, self.schedule.loss_factor
-        self._arrivals.used = set()
-        for parameter in self.parameters.values():
-            _drop_gradient(parameter)
         try:
-            yield
-        finally:
-            for name, parameter in self.parameters.items():
-                _drop_gradient(parameter)
-                if name in gradients:
-                    parameter._copy_gradient_from(gradients[name])
-            for buffer, value in buffers:
-                buffer.set_value(value)
-            self._active, self._arrivals.used, self._arrivals.factor, self.schedule.loss_factor = marks
+            self.optimizers.step(names.keys(), self.masters.stand_ins(), closure)
+        except NonFiniteError:  # the optimizer has moved the weights on its way there
+            for name, weight in before.items():
+                weights[name].set_value(weight)
+            raise
 
-
-def _drop_gradient(parameter: paddle.Tensor) -> None:
-    if parameter._grad_ivar() is not None:
-        parameter.clear_gradient(False)
-
-
-def _read(scalars: list[Any]) -> list[float]:
-    """Bring scalars to the host, waiting for the device once."""
-    if paddle.get_device() == "cpu":
-        return [float(each.item() if hasattr(each, "item") else each) for each in scalars]
-    on_device = [paddle.to_tensor(each).astype("float64").reshape([1]) for each in scalars]
-    return paddle.concat(on_device).tolist() if on_device else []
-
-
-def _check_finite(update: Update, number: int) -> None:
-    loss = update.losses.get("loss", 0.0)
-    if math.isfinite(loss) and math.isfinite(update.grad_norm):
-        return
-    broken = [name for name, value in update.squared_norms.items() if not math.isfinite(value)]
-    cause = f"The gradient of {broken[0]} is not finite" if math.isfinite(loss) else f"The loss is {loss}"
-    raise NonFiniteError(
-        f"{cause} at step {number}, so that update was not made. Check this step's data, or lower learning_rate."
-    )
+    def _rerun(self, window: Window, steps: Steps, number: int) -> Update:
+        """The window at the present masters. A line search cannot skip, so an overflow means another try."""
+        self.masters.write_weights(self.parameters)
+        while True:
+            self.masters.detach()
+            self._backprop.clear(release=True)
+            with paddle.enable_grad():
+                gradients, update = self._measure(self._backprop.run(window, steps.unobserved()))
+            if update.is_finite:
+                self._clip(gradients, update)
+                self.masters.attach(gradients)
+                return update
+            self._skip(update, number)

@@ -1,8 +1,8 @@
 """Any number of optimizers and schedules, stepped as one."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -40,31 +40,41 @@ class Optimizers:
         """Each optimizer's own clips. Those that are shared and have the same limit are one."""
         own: list[Clip] = []
         shared: dict[float, Clip] = {}
-        for member in self.members:
-            for group in _groups(member):
+        for index, member in enumerate(self.members):
+            for place, group in enumerate(_groups(member)):
                 rule = group.get("grad_clip")
                 if rule is None and self._are_several and self._shared_limit > 0:
                     rule = SharedClip(self._shared_limit)
-                clip = Clip(rule, [self._name(parameter) for parameter in group["params"]])
+                if rule is None:
+                    continue
+                names = [self._name(each) for each in group["params"] if getattr(each, "need_clip", True)]
+                clip = Clip(f"{index}.{place}", rule, names)
                 if clip.limit is not None and (self._are_several or isinstance(rule, SharedClip)):
-                    shared.setdefault(clip.limit, Clip(rule, [])).names += clip.names
-                elif rule is not None:
+                    shared.setdefault(clip.limit, Clip(f"shared {clip.limit}", rule, [])).names += names
+                else:
                     own.append(clip)
         return [*shared.values(), *own]
 
-    def step(self, active: set[str], closure: Callable[[], paddle.Tensor] | None) -> None:
-        """Update the `active` parameters, whose gradients are clipped already, and leave all others as they are."""
+    def step(
+        self,
+        active: Set[str],
+        stand_ins: Mapping[str, paddle.Tensor],
+        closure: Callable[[], paddle.Tensor] | None = None,
+    ) -> None:
+        """Update the `active` parameters or their stand-ins, whose gradients are clipped already, and no others."""
         # Closures come last, because they overwrite the gradients.
         for takes_closure, member in sorted(zip(self._takes_closure, self.members, strict=True), key=lambda x: x[0]):
             parameters = self.parameters(member)
             if active.isdisjoint(parameters):
                 continue
-            if takes_closure:
-                member.step(closure)
-                continue
-            idle = [held for name, held in parameters.items() if name not in active and not held.stop_gradient]
-            with _without_clips(member), _frozen(idle), _floored(member, parameters):
-                member.step()
+            swaps = {id(parameters[name]): other for name, other in stand_ins.items() if name in parameters}
+            with _swapped(member, swaps) if swaps else nullcontext():
+                if takes_closure:
+                    member.step(closure)
+                    continue
+                idle = [stand_ins.get(name, held) for name, held in parameters.items() if name not in active]
+                with _without_clips(member), _frozen(idle), _floored(member, parameters):
+                    member.step()
 
     def advance_schedules(self) -> None:
         for schedule in self.schedules:
@@ -135,8 +145,22 @@ def _without_clips(optimizer: Any) -> Iterator[None]:
 
 
 @contextmanager
+def _swapped(optimizer: Any, others: Mapping[int, paddle.Tensor]) -> Iterator[None]:
+    """Replace parameters, given by id, inside the optimizer's own lists, which several of its attributes share."""
+    lists = [(group["params"], list(group["params"])) for group in _groups(optimizer)]
+    for live, own in lists:
+        live[:] = [others.get(id(parameter), parameter) for parameter in own]
+    try:
+        yield
+    finally:
+        for live, own in lists:
+            live[:] = own
+
+
+@contextmanager
 def _frozen(parameters: list[paddle.Tensor]) -> Iterator[None]:
     """Hide parameters from an optimizer, which would take a zeroed gradient for a real one."""
+    parameters = [parameter for parameter in parameters if not parameter.stop_gradient]
     for parameter in parameters:
         parameter.stop_gradient = True
     try:

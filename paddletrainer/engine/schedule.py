@@ -26,6 +26,9 @@ class Losses:
 
 
 class Schedule(Protocol):
+    #: What `Engine.backward` multiplies the loss by.
+    loss_factor: float
+
     def window_size(self, held: int, most: int) -> int:
         """How many micro-batches this rank must run, when it has `held` and no data rank has more than `most`."""
 
@@ -38,11 +41,10 @@ class Accumulate:
 
     def __init__(self, replicas: Replicas, arrivals: Arrivals, args: TrainingArguments) -> None:
         self._replicas, self._arrivals, self._args = replicas, arrivals, args
-        # What `Engine.backward` multiplies the loss by.
         self.loss_factor = 1.0
 
     def window_size(self, held: int, most: int) -> int:
-        return most if self._replicas.in_lockstep else held
+        return most if self._replicas.trains_in_lockstep else held
 
     def run(self, model: paddle.nn.Layer, window: Window, steps: Steps, loss_scale: float) -> Losses:
         losses, size = Losses(), len(window.batches)
@@ -50,22 +52,22 @@ class Accumulate:
             for index, batch in enumerate(window.batches):
                 # A training step divides by the accumulation count. The factor makes the true weight of that.
                 factor = batch.weight * self._args.gradient_accumulation_steps
-                self._weigh_by(factor, steps)
                 with (
                     steps.observe(index, size, batch.inputs),
-                    self._replicas.micro_batch(is_last=index == size - 1),
+                    self._replicas.micro_batch(),
                     collect_loss_parts() as parts,
                 ):
+                    self._weigh_by(factor, loss_scale, steps)
                     loss = steps.train(copy.copy(batch.inputs), index)
                 if batch.weight:
                     losses.terms.append(loss if factor == 1 else loss * factor)
                     losses.parts += [(name, value, batch.weight) for name, value in parts.items()]
         finally:
-            self._weigh_by(1.0, steps)
+            self._weigh_by(1.0, 1.0, steps)
         return losses
 
-    def _weigh_by(self, factor: float, steps: Steps) -> None:
-        if "training_step" in steps.overridden:  # it starts the backward pass itself
-            self._arrivals.factor = factor
+    def _weigh_by(self, factor: float, loss_scale: float, steps: Steps) -> None:
+        if "training_step" in steps.overridden:  # it starts the backward pass itself, and may not scale the loss
+            self._arrivals.factor, self._arrivals.missing_scale = factor, loss_scale
         else:
             self.loss_factor = factor

@@ -38,10 +38,8 @@ class Steps:
 
     # (inputs, position in the window) -> the loss over gradient_accumulation_steps, after its backward pass
     train: Callable[[Any, int], paddle.Tensor]
-    # inputs -> inputs on the device; for a schedule that cannot call `train`
-    prepare: Callable[[Any], Any]
-    # Makes the loss of the model's outputs, if the model does not.
-    criterion: Any = None
+    # inputs -> the loss, with no backward pass; for a schedule that cannot call `train`
+    loss: Callable[[Any], paddle.Tensor]
     # The Trainer's methods that the user has replaced.
     overridden: frozenset[str] = frozenset()
     # (position, window size, inputs) -> a block around that micro-batch, in which callbacks hear of it

@@ -1,0 +1,103 @@
+"""What a checkpoint stores and restores, in the same form on every layout. No call here communicates."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from paddletrainer.distributed.shard import Shard
+from paddletrainer.engine.masters import Masters
+from paddletrainer.engine.optimizers import Optimizers
+from paddletrainer.engine.replicas import Replicas
+from paddletrainer.nested import map_leaves
+
+__all__ = ["Held", "Stored"]
+
+# Paddle's slots of one number for each parameter. The shape cannot tell, since a parameter may have one element.
+_COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
+
+
+class Held(NamedTuple):
+    """A live tensor, to be read or overwritten in place. Without a shard, it is equal on all ranks that have it."""
+
+    tensor: paddle.Tensor
+    shard: Any
+
+
+class Stored:
+    """Every table goes by this rank's dotted names."""
+
+    def __init__(self, replicas: Replicas, masters: Masters, optimizers: Callable[[], Optimizers]) -> None:
+        self._replicas, self._masters, self._optimizers = replicas, masters, optimizers
+        self._shards: dict[str, Shard] = replicas.shards
+
+    def weights(self) -> dict[str, Held]:
+        """Parameters and stored buffers. After overwriting them on all ranks, call `weights_changed`."""
+        self._replicas.refresh_buffers()
+        return self._with_shards(self._replicas.kept)
+
+    def weights_changed(self) -> None:
+        self._masters.read_weights()
+
+    def masters(self) -> dict[str, Held]:
+        """The float32 masters of the 16-bit weights that this rank updates."""
+        return self._with_shards(self._masters.copies())
+
+    def updated(self) -> dict[str, Held]:
+        """All that this rank updates: masters, and weights that need none."""
+        return self._with_shards(self._masters.weights())
+
+    def slots(self) -> dict[str, dict[str, Held]]:
+        """The optimizers' tensors by parameter and then by kind, for the parameters that have any here."""
+        found: dict[str, dict[str, Held]] = {}
+        optimizers = self._optimizers()
+        for member in optimizers.members:
+            names = {parameter.name: name for name, parameter in optimizers.parameters(member).items()}
+            for slot, tensors in member._accumulators.items():
+                for name in (names[key] for key in tensors if key in names):
+                    tensor, shard = tensors[self._replicas.parameters[name].name], self._shards[name]
+                    by_element = slot not in _COUNTERS and tuple(tensor.shape) == shard.held_shape
+                    found.setdefault(name, {})[slot] = Held(tensor, shard if by_element else None)
+        return found
+
+    def allocate_slots(self, names: Collection[str]) -> None:
+        """Give those of `names` that this rank updates the state that their first update would start from."""
+        optimizers, masters = self._optimizers(), self._masters.weights()
+        block = paddle.base.framework.default_main_program().global_block()
+        for member in optimizers.members:
+            held = [name for name in optimizers.parameters(member) if name in names and name in masters]
+            member._create_accumulators(block, [self._masters.make(name) for name in held])
+
+    def discard_slots(self) -> None:
+        for member in self._optimizers().members:
+            member._accumulators.clear()
+            member._already_create_accumulator.clear()
+            if isinstance(member, paddle.optimizer.LBFGS):
+                member.state.clear()
+
+    def optimizer_kinds(self) -> list[str]:
+        return [type(member).__name__ for member in self._optimizers().members]
+
+    def extras(self) -> list[Any]:
+        """For each optimizer, None, or the history of an LBFGS as plain data and arrays."""
+        return [
+            map_leaves(_to_array, dict(member.state)) if isinstance(member, paddle.optimizer.LBFGS) else None
+            for member in self._optimizers().members
+        ]
+
+    def load_extras(self, extras: Sequence[Any]) -> None:
+        for member, extra in zip(self._optimizers().members, extras, strict=True):
+            if extra is not None:
+                member.state.update(map_leaves(_to_tensor, extra))
+
+    def _with_shards(self, tensors: dict[str, paddle.Tensor]) -> dict[str, Held]:
+        return {name: Held(tensor, self._shards[name]) for name, tensor in tensors.items()}
+
+
+def _to_array(leaf: Any) -> Any:
+    return leaf.numpy() if isinstance(leaf, paddle.Tensor) else leaf
+
+
+def _to_tensor(leaf: Any) -> Any:
+    return paddle.to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
