@@ -1,5 +1,6 @@
 """The token files that `input_dir` names, as data sets for training, validation and test."""
 
+import hashlib
 import math
 import os
 import shlex
@@ -18,6 +19,7 @@ from paddletrainer.errors import UserError
 __all__ = ["Corpus", "HeldOutSet", "TrainingSet", "parse_input_dir"]
 
 PARTS = ("training", "validation", "test")
+_MOST_DESCRIBED = 20
 Row = dict[str, np.ndarray]
 
 
@@ -74,6 +76,17 @@ class Corpus:
             self._check_ids(file.spot_sample(), file)
             self.sources.append(Source(weight, file, dict(zip(PARTS, ranges, strict=True))))
 
+    def describe(self, rows: int) -> list[str]:
+        """A line for each file: its tokens, and how often a run of so many rows passes over them."""
+        lines = []
+        for source in self.sources[:_MOST_DESCRIBED]:
+            parts = ", ".join(f"{source.tokens(part):,} {part}" for part in PARTS)
+            weight = f", weight {source.weight:.3g}" if len(self.sources) > 1 else ""
+            epochs = rows * self.length * source.weight / max(source.tokens("training"), 1)
+            lines.append(f"{source.file.prefix}: {parts} tokens{weight}" + f", {epochs:.3g} epochs" * bool(rows))
+        more = len(self.sources) - len(lines)
+        return lines + [f"and {more} more files"] * bool(more)
+
     def row(self, tokens: np.ndarray, file: TokenFile) -> Row:
         """A sample as the model takes it. A short one is padded, and nothing is learned from the padding."""
         self._check_ids(tokens, file)
@@ -95,7 +108,7 @@ class TrainingSet:
     """`count` rows, shuffled and mixed already, to be read in order."""
 
     def __init__(self, corpus: Corpus, count: int, seed: int) -> None:
-        self._corpus, self._count = corpus, count
+        self._corpus, self._count, self._seed = corpus, count, seed
         self._blend = Blend([source.weight for source in corpus.sources], count)
         self._samples = [
             TrainingSamples(source.file, source.parts["training"], self._share(source), corpus.length, seed)
@@ -105,6 +118,14 @@ class TrainingSet:
     def _share(self, source: Source) -> int:
         # The margin is PaddleNLP's. It decides the number of epochs, and so the order.
         return self._count if len(self._corpus.sources) == 1 else math.ceil(self._count * source.weight * 1.005) + 20
+
+    def fingerprint(self) -> str:
+        """Changes whenever the order of the rows does."""
+        files = [
+            (source.file.fingerprint(), source.weight, samples.epoch_tokens, samples.epochs, samples.last_epoch_apart)
+            for source, samples in zip(self._corpus.sources, self._samples, strict=True)
+        ]
+        return hashlib.sha256(repr((files, self._corpus.length, self._seed)).encode()).hexdigest()
 
     def __len__(self) -> int:
         return self._count

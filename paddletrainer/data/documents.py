@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +11,9 @@ from paddletrainer.data.records import numbered_lines, open_text, read_records
 from paddletrainer.data.records.files import SUFFIXES
 from paddletrainer.data.records.record import field_name
 
-__all__ = ["PIECE", "Documents", "Piece"]
+__all__ = ["Documents", "Piece"]
 
-PIECE = 1 << 14
-"""The most characters in a piece."""
+_PIECE = 1 << 12  # characters at most
 
 # A text file is one document, but `split` and the shuffle work on sequences. So it becomes sequences of about a
 # thousandth of all plain text, within these numbers of characters.
@@ -43,11 +42,16 @@ class Documents:
         sequence = max(self._plain_characters(_SEQUENCES * _LONGEST) // _SEQUENCES, _SHORTEST)
         for file in self.files:
             if self._is_one_document(file):
-                yield from _pieces(self._blocks(file), min(sequence, PIECE), sequence)
+                yield from _pieces(self._blocks(file), min(sequence, _PIECE), sequence)
             else:
                 for text in self._rows(file):
                     if text.strip():
-                        yield from _pieces([text], PIECE, None)
+                        yield from _pieces([text], _PIECE, None)
+
+    def sample(self, characters: int) -> Iterator[str]:
+        """All the text or, if there are more characters than these, about that many from all over it."""
+        total = sum(len(piece.text) for piece in self)
+        return (piece.text for piece in islice(self, 0, None, total // characters + 1))
 
     def _is_one_document(self, file: Path) -> bool:
         return not self.by_line and not _holds_rows(file)
@@ -62,7 +66,7 @@ class Documents:
 
     def _blocks(self, file: Path) -> Iterator[str]:
         with open_text(file, self.encoding) as stream:
-            yield from iter(lambda: stream.read(4 * PIECE), "")
+            yield from iter(lambda: stream.read(4 * _PIECE), "")
 
     def _rows(self, file: Path) -> Iterator[str]:
         if _holds_rows(file):

@@ -10,19 +10,22 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from paddletrainer.data.documents import PIECE, Documents, Piece
+from paddletrainer.data.documents import Documents, Piece
 from paddletrainer.data.records import data_files
 from paddletrainer.data.records.files import SUFFIXES
 from paddletrainer.data.token_files import TokenFileWriter, existing_files
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tokenizer_training import SMALLEST_BPE, train_bpe, train_characters
 from paddletrainer.errors import UserError
+from paddletrainer.logs import notice
 from paddletrainer.models.hub import resolve
 from paddletrainer.runtime import usable_cores
 
 __all__ = ["main"]
 
 _DEFAULT_BPE, _LARGEST_BPE = 32000, 1 << 22
+# In characters. BPE training counts every distinct word, so only a sample keeps its memory bounded.
+_BATCH, _BPE_SAMPLE = 1 << 13, 100_000_000
 Encoded = list[tuple[Piece, np.ndarray]]
 
 
@@ -102,12 +105,10 @@ def _check_output(prefix: str, tokenizer_folder: Path | None, overwrite: bool) -
 def _tokenizer(options: argparse.Namespace, documents: Documents) -> Tokenizer:
     if not options.train_tokenizer:
         return Tokenizer.from_pretrained(resolve(options.tokenizer_name_or_path, weights=False))
-    texts = (
-        piece.text for piece in tqdm(documents, "training the tokenizer", unit=" pieces", disable=None, leave=False)
-    )
+    notice("Training the tokenizer.")
     if options.train_tokenizer == "char":
-        return train_characters(texts)
-    return train_bpe(texts, options.vocab_size or _DEFAULT_BPE)
+        return train_characters(piece.text for piece in documents)
+    return train_bpe(documents.sample(_BPE_SAMPLE), options.vocab_size or _DEFAULT_BPE)
 
 
 def _ending(tokenizer: Tokenizer) -> list[int]:
@@ -136,7 +137,7 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, characters = [], 0
     for piece in pieces:
         batch.append(piece)
-        if (characters := characters + len(piece.text)) >= PIECE // 2:
+        if (characters := characters + len(piece.text)) >= _BATCH:
             yield batch
             batch, characters = [], 0
     yield batch

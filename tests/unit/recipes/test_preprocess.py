@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, trainers
 
+from paddletrainer.data.documents import Documents
 from paddletrainer.data.token_files import open_token_file
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.errors import UserError
@@ -136,3 +137,9 @@ def test_overwrite_replaces_files_and_tokenizer():
     preprocess("a.txt", "abc", "--train_tokenizer", "char")
     assert preprocess("a.txt", "zy", "--train_tokenizer", "char", "--overwrite").tokens.tolist() == [1, 0, 2]
     assert Tokenizer.from_pretrained("out/a_tokenizer").decode([1, 0]) == "zy"
+
+
+def test_a_sample_comes_from_all_over_the_text(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{number}\n" for number in range(1000, 2000)))
+    documents = Documents([tmp_path / "a.txt"], by_line=True)
+    assert list(documents.sample(500)) == [str(number) for number in range(1000, 2000, 9)]
