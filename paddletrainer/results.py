@@ -1,12 +1,11 @@
 """Final metrics, for people and for files."""
 
 import datetime
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paddletrainer.state import write_json
+from paddletrainer.jsonfile import read_json, write_json
 
 __all__ = ["format_metrics", "metrics_table", "write_results"]
 
@@ -27,7 +26,7 @@ def write_results(folder: Path, split: str, metrics: Mapping[str, Any], combined
     write_json(folder / f"{split}_results.json", metrics)
     if combined:
         everything = folder / "all_results.json"
-        earlier = json.loads(everything.read_bytes()) if everything.exists() else {}
+        earlier = read_json(everything) if everything.exists() else {}
         write_json(everything, {**earlier, **metrics})
 
 

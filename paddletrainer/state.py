@@ -1,13 +1,14 @@
 """Where a run stands, and the values that the Trainer hands back."""
 
 import dataclasses
-import json
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from paddletrainer.jsonfile import read_json, write_json
 
 __all__ = [
     "PREFIX_CHECKPOINT_DIR",
@@ -81,11 +82,11 @@ class TrainerState:
     preempted = False
 
     def save_to_json(self, json_path: str | os.PathLike[str]) -> None:
-        write_json(json_path, {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)})
+        write_json(Path(json_path), {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)})
 
     @classmethod
     def load_from_json(cls, json_path: str | os.PathLike[str]) -> "TrainerState":
-        return cls(**json.loads(Path(json_path).read_bytes()))
+        return cls(**read_json(Path(json_path)))
 
 
 @dataclass
@@ -133,14 +134,3 @@ class Progress:
     position: Position = field(default_factory=Position)
     since_log: Totals = field(default_factory=Totals)
     whole_run: Totals = field(default_factory=Totals)
-
-
-def write_json(path: str | os.PathLike[str], content: Any) -> None:
-    """Replace the file in one step, so that a reader never meets half of it."""
-    unfinished = Path(f"{path}.tmp")
-    unfinished.write_text(json.dumps(content, indent=2, sort_keys=True, default=_plain) + "\n", encoding="utf-8")
-    unfinished.replace(path)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

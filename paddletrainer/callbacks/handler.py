@@ -104,4 +104,4 @@ class CallbackHandler(TrainerCallback):
 
     def _hooks(self, name: str) -> list[Any]:
         """A callback that derives from PaddleNLP's class lacks some of ours."""
-        return [getattr(callback, name) for callback in self.callbacks if hasattr(callback, name)]
+        return [hook for callback in self.callbacks if (hook := getattr(callback, name, None))]

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from paddletrainer.arguments import OptimizerNames, TrainingArguments
+from paddletrainer.arguments import TrainingArguments
 from paddletrainer.engine.clipping import SharedClip
 from paddletrainer.engine.optimizers import as_list, schedule_of
 from paddletrainer.logs import notice, warn_once
@@ -34,10 +34,7 @@ def build_schedule(args: TrainingArguments, total: int) -> LRScheduler:
 
 
 def optimizer_class(args: TrainingArguments) -> tuple[type, dict[str, Any]]:
-    keywords: dict[str, Any] = {"beta1": args.adam_beta1, "beta2": args.adam_beta2, "epsilon": args.adam_epsilon}
-    if OptimizerNames(args.optim) is OptimizerNames.ADAMW_16BIT_MOMENT:
-        keywords["use_lowprecision_moment"] = True
-    return AdamW, keywords
+    return AdamW, {"beta1": args.adam_beta1, "beta2": args.adam_beta2, "epsilon": args.adam_epsilon}
 
 
 def build_optimizer(
