@@ -21,6 +21,14 @@ _RENAMES = {
     "eval_dataset_path": ("dev_dataset_path",),
 }
 
+# What people type out of habit, where the nearest spelling would mislead. These are offered, and never accepted.
+_HABITS = {
+    "lr": "learning_rate",
+    "batch_size": "per_device_train_batch_size",
+    "gradient_checkpointing": "recompute",
+    "dataset": "dataset_name_or_path",
+}
+
 
 def own_name(name: str, known: Collection[str]) -> str | None:
     """The one among `known` that `name` stands for, if any."""
@@ -35,13 +43,12 @@ def aliases(known: Collection[str]) -> dict[str, str]:
 def suggestion(name: str, known: Collection[str], prefix: str = "") -> str:
     """A sentence, with a leading space, that offers the nearest of `known`. Empty if none is near."""
     typed = name[:100].strip().lower().replace("-", "_")
-    containing = sorted(
-        (candidate for candidate in known if len(typed) > 3 and typed in candidate),
-        key=lambda candidate: (len(candidate), candidate),
-    )
+    typed = _HABITS[typed] if _HABITS.get(typed) in known else typed
+    longer = [candidate for candidate in known if len(typed) > 3 and typed in candidate]
+    shorter = [candidate for candidate in known if typed.endswith(f"_{candidate}")]
     nearest = (
         difflib.get_close_matches(typed, known, n=1, cutoff=0.85)
-        or containing
+        or difflib.get_close_matches(typed, longer + shorter, n=1, cutoff=0)
         or difflib.get_close_matches(typed, known, n=1)
     )
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""

@@ -150,6 +150,9 @@ def test_resume_takes_a_folder_or_a_switch(config, given, expected):
     [
         ({"lerning_rate": 1}, [], "config.json: lerning_rate is not a known setting. Did you mean learning_rate?"),
         ({"learning": 1}, [], "learning is not a known setting. Did you mean learning_rate?"),
+        ({"train_seed": 1}, [], "Did you mean seed?"),
+        ({"eval_strategy": "no"}, [], "Did you mean evaluation_strategy?"),
+        ({"gradient_checkpointing": True}, [], "Did you mean recompute?"),
         ({"Learning-Rate": 1}, [], "Did you mean learning_rate?"),
         ({}, ["--learning", 1], "--learning is not a known flag. Did you mean --learning_rate?"),
         ({}, ["--seed", 1, 2], "'2' belongs to no flag"),
