@@ -24,6 +24,7 @@ class Counts:
     trained_tokens: int = 0
     packed_rows: int = 0
     longest_row: int = 0
+    most_samples: int = 0
     example: str = ""
     dropped: dict[str, int] = field(default_factory=dict)
     first_dropped: dict[str, str] = field(default_factory=dict)

@@ -44,13 +44,14 @@ def write_rows(folder: Path, rows: Iterable[list[Example]], counts: Counts) -> N
         end = 0
         offsets.write(np.array(end, _OFFSET_TYPE).tobytes())
         for row in rows:
-            start = end
-            for input_ids, labels in (sample for example in row for sample in example.samples):
+            start, samples = end, [sample for example in row for sample in example.samples]
+            for input_ids, labels in samples:
                 tokens.write(np.array([input_ids, labels, range(len(labels))], _TOKEN_TYPE).T.tobytes())
                 end += len(labels)
             offsets.write(np.array(end, _OFFSET_TYPE).tobytes())
             counts.packed_rows += 1
             counts.longest_row = max(counts.longest_row, end - start)
+            counts.most_samples = max(counts.most_samples, len(samples))
         for stream in (tokens, offsets):
             stream.flush()
             os.fsync(stream.fileno())

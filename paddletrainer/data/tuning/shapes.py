@@ -12,7 +12,10 @@ CONTEXT_COLUMNS = ("system", "context", "tools")
 COLUMNS = ("src", "tgt", "messages", "conversations", "instruction", "input", "output", "history", *CONTEXT_COLUMNS)
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
-    "human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool",
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
 }
 
 

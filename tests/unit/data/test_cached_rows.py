@@ -13,7 +13,7 @@ from paddletrainer.data.tuning.packing import Packing
 from paddletrainer.data.tuning.rows import pad_rows
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.errors import UserError
-from tests.toy import EOS, TEMPLATE, toy_tokenizer, write_rows
+from tests.toy_text import EOS, TEMPLATE, toy_tokenizer, write_rows
 
 ROWS = [{"src": "Q", "tgt": "0"}, {"src": "Q", "tgt": "012"}]
 
@@ -114,14 +114,12 @@ def test_workers_are_sent_no_tokens(tmp_path):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_rows(tmp_path):
-    def peak(count):
-        write_rows(tmp_path / "train.json", [{"src": "q" * 200, "tgt": "a" * 200}] * count)
-        tracemalloc.start()
-        try:
-            prepare(tmp_path, max_length=512, packed=1024)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert peak(2000) < 1.2 * peak(400)
+def test_preparation_holds_a_small_part_of_the_tokens_at_a_time(tmp_path):
+    write_rows(tmp_path / "train.json", [{"src": "q" * 200, "tgt": "a" * 200}] * 1500)
+    tracemalloc.start()
+    try:
+        rows = prepare(tmp_path, max_length=512, packed=1024)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < (rows.folder / "tokens.bin").stat().st_size / 10

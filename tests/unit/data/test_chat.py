@@ -1,7 +1,7 @@
 import pytest
 
 from paddletrainer.errors import UserError
-from tests.toy import TEMPLATE, chat, toy_tokenizer
+from tests.toy_text import TEMPLATE, chat, toy_tokenizer
 
 # The ways in which real templates differ, each with the replies that it must give for "A1" and "A2".
 STYLES = {

@@ -6,7 +6,7 @@ from paddletrainer.data.records import Record
 from paddletrainer.data.tuning.counts import marked
 from paddletrainer.data.tuning.preference import PreferenceEncoder
 from paddletrainer.errors import UserError
-from tests.toy import TEMPLATE, chat, toy_tokenizer
+from tests.toy_text import TEMPLATE, chat, toy_tokenizer
 
 GOOD, BAD = ([{"role": "assistant", "content": text}] for text in ("good", "bad"))
 

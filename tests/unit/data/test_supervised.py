@@ -8,7 +8,7 @@ from paddletrainer.data.tuning.counts import marked
 from paddletrainer.data.tuning.example import Dropped
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.errors import UserError
-from tests.toy import BOS, EOS, TEMPLATE, chat, toy_tokenizer, write_rows
+from tests.toy_text import BOS, EOS, TEMPLATE, chat, toy_tokenizer, write_rows
 
 
 def encode(row, template=None, max_length=64, src_length=64, **options):

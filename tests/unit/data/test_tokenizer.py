@@ -8,7 +8,7 @@ import tokenizers
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tokenizer_files import read_chat_template
 from paddletrainer.errors import UserError
-from tests.toy import BOS, EOS, TEMPLATE, chat, toy_tokenizer
+from tests.toy_text import BOS, EOS, TEMPLATE, chat, toy_tokenizer
 
 TEXT = "It's 2024, e\u0301 世界!\n\n  <|endoftext|>12 34<|im_end|>"
 

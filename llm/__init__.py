@@ -1,0 +1,1 @@
+"""The recipes under the names of PaddleNLP's scripts, with example configs and a demo."""

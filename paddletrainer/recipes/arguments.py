@@ -1,0 +1,133 @@
+"""The settings that the recipes share."""
+
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass
+
+from paddletrainer.arguments import (
+    IntervalStrategy,
+    Settings,
+    TrainingArguments,
+    inert,
+    memory_saver,
+    refused,
+    setting,
+)
+
+_CHOSEN_BY_DEVICE = "Fused kernels are chosen by the device."
+_TRIAL_STEPS = 5
+
+
+@dataclass
+class ModelArguments(Settings):
+    """Model."""
+
+    model_name_or_path: str = setting(MISSING, "A model's folder, or its name on the Hugging Face hub.")
+    tokenizer_name_or_path: str | None = setting(None, "The same for the tokenizer. Unset, it is the model's.")
+    fuse_attention_qkv: bool | None = inert(None, "Weights are always saved unfused.")
+    fuse_attention_ffn: bool | None = inert(None, "Weights are always saved unfused.")
+
+
+@dataclass
+class TrainedModelArguments(ModelArguments):
+    """Model."""
+
+    continue_training: bool = setting(True, "Load the model's weights. If false, start from random ones.")
+    hidden_dropout_prob: float | None = setting(
+        None, "Replaces the model's dropout on embeddings and residuals.", at_least=0, below=1
+    )
+    attention_probs_dropout_prob: float | None = setting(
+        None, "Replaces the model's dropout on attention weights.", at_least=0, below=1
+    )
+    use_fast_layer_norm: bool = inert(False, _CHOSEN_BY_DEVICE)
+
+
+@dataclass
+class LoRAArguments(Settings):
+    """LoRA."""
+
+    lora: bool = setting(False, "Freeze the model, and train adapters on all projections of its layers.")
+    lora_path: str | None = setting(None, "The folder of an adapter to start from. It brings its own rank and scale.")
+    lora_rank: int = setting(8, "The adapters' rank, r.", at_least=1)
+    lora_alpha: int = setting(-1, "Adapters are scaled by lora_alpha / r. Unset, it is 2r, or 4 with rslora.")
+    rslora: bool = setting(False, "Scale by lora_alpha / sqrt(r).")
+    lora_plus_scale: float = setting(1.0, "A factor on the learning rate of the B matrices.", above=0)
+    pissa: bool = setting(False, "Start the adapters from the weights' top singular vectors. The scale defaults to 1.")
+    rslora_plus: bool = setting(False, "Short for rslora with a lora_plus_scale of 4.")
+    use_quick_lora: bool = inert(False, "There is one implementation of the adapters.")
+    weight_quantize_algo: str | None = refused(
+        None, "Quantizes the frozen weights.", cure="Quantization is not built. Remove it to train in 16 or 32 bits."
+    )
+
+    def fill_in(self) -> None:
+        super().fill_in()
+        if self.rslora_plus:
+            self.rslora, self.lora_plus_scale = True, 4.0
+
+    def find_problems(self) -> Iterator[str]:
+        yield from super().find_problems()
+        if self.lora_path and not self.lora:
+            yield f"lora_path is {self.lora_path!r}, but lora is false. Set lora to true, or remove lora_path."
+        if self.lora_alpha != -1 and self.lora_alpha < 1:
+            yield f"lora_alpha is {self.lora_alpha}. Make it positive, or -1 for the default."
+
+
+@dataclass
+class RowArguments(Settings):
+    """Data."""
+
+    data_encoding: str = setting("utf-8", "The codec of the data files, such as gb18030 or utf-16.")
+    data_cache: str | None = setting(None, "The folder for tokenized data. Unset, it is ~/.cache/paddletrainer/data.")
+    chat_template: str | None = setting(
+        None, "A template's file, a folder that holds one, or the word none. Unset, it is the tokenizer's."
+    )
+    zero_padding: bool = setting(False, "Pack several examples into each row. Batch sizes then count packed rows.")
+    greedy_zero_padding: bool = setting(False, "Pack training examples into the emptiest row, and not in file order.")
+
+
+@dataclass
+class RecipeArguments(TrainingArguments):
+    """Recipe."""
+
+    benchmark: bool = setting(False, "Only train: evaluate nothing and save no model.")
+    autotuner_benchmark: bool = setting(False, f"The same for {_TRIAL_STEPS} steps, from random weights.")
+    do_export: bool = inert(False, "The saved model needs no export.")
+    recompute_granularity: str | None = inert(
+        "full", "recompute always covers whole layers.", choices=("full", "full_attn", "core_attn")
+    )
+    no_recompute_layers: list[int] | None = inert(None, "recompute always covers every layer.")
+    pp_recompute_interval: int = inert(1, "Layers are recomputed one at a time.")
+    recompute_use_reentrant: bool = inert(False, "There is one implementation of recompute.")
+    offload_recompute_inputs: bool = memory_saver(False, "Keeps the inputs of recomputed layers in host memory.")
+    tensor_parallel_output: bool | None = inert(None, "The loss always works on logits that are split by vocabulary.")
+    use_flash_attention: bool = inert(False, _CHOSEN_BY_DEVICE)
+    use_fused_rms_norm: bool = inert(False, _CHOSEN_BY_DEVICE)
+    use_fused_rope: bool = inert(False, _CHOSEN_BY_DEVICE)
+    use_fused_linear: bool = inert(False, _CHOSEN_BY_DEVICE)
+    use_fused_dropout_add: bool = inert(False, _CHOSEN_BY_DEVICE)
+    use_fused_linear_cross_entropy: bool = inert(False, "The loss never holds all logits at once.")
+
+    def fill_in(self) -> None:
+        if self.autotuner_benchmark:
+            self.benchmark, self.do_train, self.max_steps, self.logging_steps = True, True, _TRIAL_STEPS, 1
+        if self.benchmark:
+            self.do_eval = self.do_predict = self.load_best_model_at_end = False
+            self.evaluation_strategy = self.save_strategy = IntervalStrategy.NO
+        if self.greater_is_better is None and self.metric_for_best_model in ("ppl", "eval_ppl"):
+            self.greater_is_better = False
+        super().fill_in()
+
+    def find_problems(self) -> Iterator[str]:
+        yield from super().find_problems()
+        if not (self.do_train or self.do_eval or self.do_predict):
+            yield "There is nothing to do. Set do_train or do_eval to true."
+
+
+@dataclass
+class TuningArguments(RecipeArguments):
+    """Recipe."""
+
+    lazy: bool = setting(False, "Train in file order: the same as dataloader_shuffle set to false.")
+
+    def fill_in(self) -> None:
+        self.dataloader_shuffle = self.dataloader_shuffle and not self.lazy
+        super().fill_in()

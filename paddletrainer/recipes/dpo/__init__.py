@@ -1,0 +1,51 @@
+"""Direct preference optimization and its relatives, of all weights or of LoRA adapters."""
+
+from pathlib import Path
+
+from paddletrainer.arguments import PdArgumentParser
+from paddletrainer.data.records import data_files
+from paddletrainer.data.tuning.preference import PreferenceEncoder
+from paddletrainer.errors import UserError
+from paddletrainer.recipes import base
+from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
+from paddletrainer.recipes.dpo.arguments import DPOArguments, PreferenceDataArguments, PreferenceLossArguments
+from paddletrainer.recipes.splits import Prepared, prepare_splits, within_positions
+
+# Building the last one imports Paddle, so the others are checked first.
+ARGUMENTS = (ModelArguments, LoRAArguments, PreferenceDataArguments, PreferenceLossArguments, DPOArguments)
+
+
+def main(argv: list[str]) -> None:
+    source, lora, _, loss, args = parsed = PdArgumentParser(ARGUMENTS, prog="paddletrainer dpo").parse_command(argv)
+    prepared = prepare(*parsed)
+    prepared.report()
+    from paddletrainer.recipes.dpo.reference import score_with_reference
+    from paddletrainer.recipes.dpo.trainer import PreferenceTrainer
+    from paddletrainer.recipes.training import checkpoint_to_resume, load_model, run_trainer
+
+    trainer = PreferenceTrainer(load_model(prepared.config, source, args, lora), loss, args, prepared)
+    score_with_reference(trainer, checkpoint_to_resume(args))
+    run_trainer(trainer)
+
+
+def prepare(
+    source: ModelArguments,
+    lora: LoRAArguments,
+    data: PreferenceDataArguments,
+    _: PreferenceLossArguments,
+    args: DPOArguments,
+) -> Prepared:
+    """Check the model's config and tokenize the pairs. It needs neither Paddle nor the weights."""
+    config = base.read_config(source)
+    base.check_run(config, source, args, lora)
+    tokenizer = base.read_tokenizer(source, data.chat_template)
+    if tokenizer is None:
+        raise UserError(f"{source.model_name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
+    limit = within_positions("max_seq_len", data.max_seq_len, config)
+    encoder = PreferenceEncoder(tokenizer, limit, data.max_prompt_len)
+    return prepare_splits(config, encoder, lambda split: files_of(data, split), data.max_seq_len, data, args)
+
+
+def files_of(data: PreferenceDataArguments, split: str) -> list[Path]:
+    field = f"{split}_dataset_path"
+    return data_files(getattr(data, field), field)

@@ -1,0 +1,64 @@
+"""Rows of pairs, with the reference model's scores. In a row, each chosen sample is followed by its rejected one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddletrainer.data.tuning.rows import MappedRows, pad_rows
+
+
+class ScoredPairs:
+    """Adds `reference` to each row: its samples' log-probabilities, padded, and NaN until the row is scored."""
+
+    def __init__(self, rows: MappedRows, needs_reference: bool) -> None:
+        self.rows = rows
+        self.scores = np.full((len(rows), rows.counts.most_samples), np.nan if needs_reference else 0, np.float32)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return {**self.rows[index], "reference": self.scores[index]}
+
+    def unscored(self, indices: np.ndarray) -> np.ndarray:
+        return indices[np.isnan(self.scores[indices, 0])]
+
+    def load(self, file: Path) -> None:
+        """A file that is missing or damaged only means that the rows are scored again."""
+        try:
+            self.scores[:] = np.load(file, allow_pickle=False)
+        except (OSError, ValueError, EOFError):
+            return
+
+    def save(self, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_suffix(f".{os.getpid()}.draft")
+        with open(draft, "wb") as stream:
+            np.save(stream, self.scores)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+
+
+def pad_pairs(rows: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {**pad_rows(rows), "reference": np.stack([row["reference"] for row in rows])}
+
+
+def sample_starts(batch: Mapping[str, Any]) -> np.ndarray:
+    return (np.asarray(batch["position_ids"]) == 0) & (np.asarray(batch["attention_mask"]) == 1)
+
+
+def sample_slots(batch: Mapping[str, Any]) -> np.ndarray:
+    """Which entries of the batch's `reference` belong to a sample."""
+    return np.arange(batch["reference"].shape[1]) < sample_starts(batch).sum(axis=1, keepdims=True)
+
+
+def chosen_totals(rows: Mapping[str, Any]) -> np.ndarray:
+    """The labelled tokens of the chosen answers in a row or a batch, and the number of those answers."""
+    is_real = np.asarray(rows.get("attention_mask", True), bool)
+    ordinals = np.cumsum((np.asarray(rows["position_ids"]) == 0) & is_real)
+    is_chosen_label = (ordinals % 2 == 1) & (np.asarray(rows["labels"]).ravel() >= 0)
+    return np.array([is_chosen_label.sum(), ordinals[-1] // 2])

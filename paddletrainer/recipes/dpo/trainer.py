@@ -1,0 +1,77 @@
+"""The Trainer for preferences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddletrainer.data.windows import Windows
+from paddletrainer.engine import Window
+from paddletrainer.models.causal_lm import CausalLM
+from paddletrainer.recipes.dpo.arguments import DPOArguments, PreferenceLossArguments
+from paddletrainer.recipes.dpo.losses import PreferenceLoss
+from paddletrainer.recipes.dpo.pairs import ScoredPairs, chosen_totals, pad_pairs, sample_slots
+from paddletrainer.recipes.splits import Prepared
+from paddletrainer.trainer import Trainer
+
+_MODEL_INPUTS = ("input_ids", "position_ids", "attention_mask", "labels")
+
+
+class PreferenceTrainer(Trainer):
+    """Its data sets hold the reference's scores, which `score_with_reference` fills in."""
+
+    def __init__(
+        self, model: CausalLM, settings: PreferenceLossArguments, args: DPOArguments, prepared: Prepared
+    ) -> None:
+        splits = prepared.train, prepared.dev
+        train, dev = (None if rows is None else ScoredPairs(rows, not settings.reference_free) for rows in splits)
+        model.disable_dropout()
+        super().__init__(model, PreferenceLoss(settings), args, pad_pairs, train, dev, prepared.tokenizer)
+        self._dev_chosen_length = 1.0 if dev is None else self._mean_chosen_length(dev)
+
+    def compute_loss(self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False) -> Any:
+        log_probs, lengths = scores = _scores(model, inputs)
+        with paddle.amp.auto_cast(enable=False):
+            reference = paddle.to_tensor(np.asarray(inputs["reference"])[sample_slots(inputs)])
+            by_pair = (each.astype(log_probs.dtype).reshape([-1, 2]) for each in (log_probs, reference, lengths))
+            loss = self.criterion(*by_pair, float(inputs.get("chosen_length", self._dev_chosen_length)))
+        return (loss, scores) if return_outputs else loss
+
+    def prediction_step(
+        self, model: paddle.nn.Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        """A prediction is the samples' log-probabilities, laid out as the batch's `reference` is."""
+        if prediction_loss_only:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        slots = sample_slots(inputs)
+        table = np.zeros(slots.shape, np.float32)
+        with paddle.no_grad(), self.autocast_smart_context_manager():
+            table[slots] = _scores(model, self._prepare_inputs(inputs))[0].numpy()
+        return None, paddle.to_tensor(table), None
+
+    def _training_windows(self) -> Windows:
+        return _PairWindows(**vars(super()._training_windows()))
+
+    def _mean_chosen_length(self, dev: ScoredPairs) -> float:
+        batches = self.args.max_evaluate_steps if self.args.max_evaluate_steps > 0 else len(dev)
+        evaluated = range(min(len(dev), batches * self._batching(training=False).round_size))
+        tokens, answers = sum((chosen_totals(dev[index]) for index in evaluated), np.zeros(2))
+        return float(tokens / answers)
+
+
+class _PairWindows(Windows):
+    """Tells each micro-batch the mean length of the chosen answers in its whole update."""
+
+    def take(self, batches: Iterator[Any], size: int) -> Window | None:
+        window = super().take(batches, size)
+        if window is not None:
+            own = sum(chosen_totals(batch.inputs)[0] for batch in window.batches[: window.own])
+            tokens = self.replicas.gather_numbers([own]).sum()
+            for batch in window.batches:
+                batch.inputs = {**batch.inputs, "chosen_length": float(tokens / window.items)}
+        return window
+
+
+def _scores(model: paddle.nn.Layer, inputs: Any) -> Any:
+    return model(**{name: inputs[name] for name in _MODEL_INPUTS}, per_sample=True)

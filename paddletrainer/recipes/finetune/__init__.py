@@ -1,0 +1,77 @@
+"""Supervised fine-tuning, of all weights or of LoRA adapters."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paddletrainer.arguments import PdArgumentParser
+from paddletrainer.data.records import data_files, split_files
+from paddletrainer.data.tuning.rows import pad_rows
+from paddletrainer.data.tuning.supervised import SupervisedEncoder
+from paddletrainer.errors import UserError
+from paddletrainer.recipes import base
+from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
+from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
+from paddletrainer.recipes.splits import Prepared, prepare_splits, within_positions
+
+if TYPE_CHECKING:
+    from paddletrainer.trainer import Trainer
+
+# Building the last one imports Paddle, so the others are checked first.
+ARGUMENTS = (TrainedModelArguments, LoRAArguments, FinetuneDataArguments, UnbuiltArguments, FinetuneArguments)
+
+
+def main(argv: list[str]) -> None:
+    trainer, prepared = set_up(argv)
+    from paddletrainer.recipes.training import run_trainer
+
+    run_trainer(trainer, prepared.test)
+
+
+def set_up(argv: list[str]) -> tuple["Trainer", Prepared]:
+    """Parse the command, prepare the data, and only then load the model."""
+    source, lora, _, _, args = parsed = PdArgumentParser(ARGUMENTS, prog="paddletrainer finetune").parse_command(argv)
+    prepared = prepare(*parsed)
+    prepared.report()
+    from paddletrainer.recipes.training import LanguageModelTrainer, load_model
+
+    model = load_model(prepared.config, source, args, lora)
+    model.report_accuracy = True
+    trainer = LanguageModelTrainer(
+        model,
+        args=args,
+        data_collator=pad_rows,
+        train_dataset=prepared.train,
+        eval_dataset=prepared.dev,
+        tokenizer=prepared.tokenizer,
+    )
+    return trainer, prepared
+
+
+def prepare(
+    source: TrainedModelArguments,
+    lora: LoRAArguments,
+    data: FinetuneDataArguments,
+    _: UnbuiltArguments,
+    args: FinetuneArguments,
+) -> Prepared:
+    """Check the model's config and tokenize the data. It needs neither Paddle nor the weights."""
+    config = base.read_config(source)
+    base.check_run(config, source, args, lora)
+    encoder = SupervisedEncoder(
+        base.read_tokenizer(source, data.chat_template),
+        config.vocab_size,
+        within_positions("max_length", data.max_length, config),
+        data.src_length,
+        data.autoregressive,
+        data.data_encoding,
+    )
+    return prepare_splits(config, encoder, lambda split: files_of(data, split), data.max_length, data, args)
+
+
+def files_of(data: FinetuneDataArguments, split: str) -> list[Path]:
+    field = f"{split}_dataset_path"
+    if path := getattr(data, field):
+        return data_files(path, field)
+    if not data.dataset_name_or_path:
+        raise UserError(f"The run needs {split} data. Set {field} or dataset_name_or_path.")
+    return split_files(data.dataset_name_or_path, split, "dataset_name_or_path")

@@ -1,0 +1,105 @@
+"""What every recipe does once its arguments and data are known to be good."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from paddletrainer.checkpoint import get_last_checkpoint
+from paddletrainer.distributed import rng
+from paddletrainer.errors import UserError
+from paddletrainer.logs import notice
+from paddletrainer.models import AutoModelForCausalLM, DecoderConfig, LoRAConfig, lora
+from paddletrainer.models.causal_lm import CausalLM
+from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RecipeArguments
+from paddletrainer.trainer import Trainer
+
+_LARGEST_EXPONENT = math.log(sys.float_info.max)
+
+
+class LanguageModelTrainer(Trainer):
+    """Logs the perplexity beside each loss: `ppl`, `eval_ppl` and `test_ppl`."""
+
+    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
+        for prefix in ("", "eval_", "test_"):
+            if f"{prefix}loss" in logs:
+                logs[f"{prefix}ppl"] = math.exp(min(logs[f"{prefix}loss"], _LARGEST_EXPONENT))
+        super().log(logs, **kwargs)
+
+
+def load_model(
+    config: DecoderConfig, source: ModelArguments, args: RecipeArguments, adapter: LoRAArguments | None = None
+) -> CausalLM:
+    """This process's part of the model, with its stored weights or random ones, and with the adapter if asked."""
+    rng.set_seed(args.seed)
+    is_16_bit = args.fp16_opt_level == "O2" and (args.bf16 or args.fp16) and args.device != "cpu"
+    dtype = ("bfloat16" if args.bf16 else "float16") if is_16_bit else "float32"
+    if getattr(source, "continue_training", True) and not args.autotuner_benchmark:
+        model = AutoModelForCausalLM.from_pretrained(source.model_name_or_path, dtype, config)
+    else:
+        model = AutoModelForCausalLM.from_config(config, dtype)
+    if adapter and adapter.lora:
+        _adapt(model, adapter)
+    return model
+
+
+def checkpoint_to_resume(args: RecipeArguments) -> Path | None:
+    """The checkpoint that was named, or else the last in `output_dir`, unless the run is to start afresh."""
+    named = args.resume_from_checkpoint
+    if named and named is not True:
+        return Path(named).expanduser()
+    last = get_last_checkpoint(args.output_dir) if named or not args.overwrite_output_dir else None
+    return Path(last) if last else None
+
+
+def run_trainer(trainer: Trainer, test_dataset: Any = None) -> dict[str, Any]:
+    """Train, save and evaluate as the arguments ask. The metrics are returned, and left in `output_dir`.
+
+    After pre-emption `train` ends the process once it has saved a checkpoint, so no final model is written.
+    """
+    args, metrics = trainer.args, {}
+    assert isinstance(args, RecipeArguments)
+    if args.do_train:
+        trained = trainer.train(resume_from_checkpoint=_resume_argument(args))
+        if not args.benchmark:
+            trainer.save_model()
+        metrics |= _recorded(trainer, "train", trained.metrics)
+    elif args.resume_from_checkpoint:
+        trainer._load_from_checkpoint(args.resume_from_checkpoint)
+    if args.do_eval:
+        metrics |= _recorded(trainer, "eval", trainer.evaluate())
+    if args.do_predict:
+        metrics |= _recorded(trainer, "test", trainer.evaluate(test_dataset, metric_key_prefix="test"))
+    return metrics
+
+
+def _adapt(model: CausalLM, adapter: LoRAArguments) -> None:
+    if model.lora_config and adapter.lora_path:
+        raise UserError("model_name_or_path and lora_path both name an adapter. Give the base model in the first.")
+    if adapter.lora_path:
+        lora.load(model, adapter.lora_path, adapter.lora_plus_scale)
+    elif not model.lora_config:
+        settings = LoRAConfig(
+            r=adapter.lora_rank,
+            lora_alpha=adapter.lora_alpha if adapter.lora_alpha > 0 else None,
+            rslora=adapter.rslora,
+            pissa=adapter.pissa,
+            lora_plus_scale=adapter.lora_plus_scale,
+        )
+        lora.attach(model, settings)
+
+
+def _resume_argument(args: RecipeArguments) -> str | bool | None:
+    """True and not a name, so that the Trainer may pass over a checkpoint that turns out to be damaged."""
+    if args.resume_from_checkpoint or not checkpoint_to_resume(args):
+        return args.resume_from_checkpoint
+    notice(f"Going on from the last checkpoint in {args.output_dir}. To start afresh, set overwrite_output_dir.")
+    return True
+
+
+def _recorded(trainer: Trainer, split: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    trainer.log_metrics(split, metrics)
+    trainer.save_metrics(split, metrics)
+    if trainer.args.do_train:
+        trainer.save_state()
+    return metrics
