@@ -42,7 +42,12 @@ class Group:
         return tensor
 
     def broadcast_(self, tensor: paddle.Tensor, source: int = 0) -> paddle.Tensor:
-        if self.native and 0 not in tensor.shape:
+        """Overwrite `tensor` with the source's. One in host memory passes through the GPU, if the job has them."""
+        if not self.native or 0 in tensor.shape:
+            return tensor
+        if tensor.place.is_cpu_place() and paddle.get_device() != "cpu":
+            tensor.copy_(self.broadcast_(paddle.to_tensor(tensor.numpy()), source).cpu(), True)
+        else:
             dist.broadcast(tensor, self.native.ranks[source], self.native)
         return tensor
 
