@@ -83,7 +83,8 @@ class Backprop:
         """The reduced gradients that this rank holds. The first call after a window unscales them."""
         gradients = self.masters.gradients(self.used)
         if self._scaled_by != 1:
-            scale_(gradients.values(), 1 / self._scaled_by)
+            with paddle.no_grad():
+                scale_(gradients.values(), 1 / self._scaled_by)
             self._scaled_by = 1.0
         return gradients
 

@@ -37,6 +37,8 @@ class Engine:
         self.parameters = self.replicas.parameters
         self.optimizers = Optimizers(None, None, self.parameters, args.max_grad_norm)
         self.stored = Stored(self.replicas, self.masters, lambda: self.optimizers)
+        #: Whether the last update was left out, because its scaled gradients overflowed.
+        self.skipped = False
         self._holds_spent_gradients = False
 
     def prepare(self, optimizer: Any, schedule: Any, criterion: Any) -> None:
@@ -77,8 +79,10 @@ class Engine:
             steps.before_optimizer()
             with timed("optimizer-step"):
                 gradients, update = self._measure(losses)
-                if not update.is_finite:
-                    return self._skip(update, number)
+                self.skipped = update.skipped = not update.is_finite
+                if self.skipped:
+                    self._back_off(update, number)
+                    return update
                 self._clip(gradients, update)
                 self._step(gradients, lambda: self._rerun(window, steps, number), update)
                 self.optimizers.advance_schedules()
@@ -145,12 +149,10 @@ class Engine:
         self._clips = self.optimizers.clips()
         return gradients, measure(gradients, losses, self._clips, self.replicas)
 
-    def _skip(self, update: Update, number: int) -> Update:
+    def _back_off(self, update: Update, number: int) -> None:
         """All ranks have the same `update`, so they skip or stop together."""
         if not self.precision.back_off():
             raise update.failure(number)
-        update.skipped = True
-        return update
 
     @paddle.no_grad()
     def _clip(self, gradients: Mapping[str, paddle.Tensor], update: Update) -> None:
@@ -200,4 +202,4 @@ class Engine:
                 self._clip(gradients, update)
                 self.masters.attach(gradients)
                 return update
-            self._skip(update, number)
+            self._back_off(update, number)

@@ -12,6 +12,7 @@ __all__ = [
     "drop_gradient",
     "gradient_of",
     "is_16_bit",
+    "make_dense",
     "set_gradient",
     "take_gradient",
     "unfrozen",
@@ -50,6 +51,11 @@ def take_gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
     taken = _dense(gradient, parameter) if gradient.is_selected_rows() else alias(gradient)
     parameter.clear_gradient(False)
     return taken
+
+
+def make_dense(parameter: paddle.Tensor) -> None:
+    if (gradient := parameter._grad_ivar()) is not None and gradient.is_selected_rows():
+        set_gradient(parameter, take_gradient(parameter))
 
 
 def drop_gradient(parameter: paddle.Tensor) -> None:

@@ -9,6 +9,7 @@ import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from paddletrainer.engine.clipping import Clip, SharedClip
+from paddletrainer.engine.gradients import make_dense
 from paddletrainer.errors import UserError
 
 __all__ = ["Optimizers", "as_list", "rate_of", "schedule_of"]
@@ -67,6 +68,9 @@ class Optimizers:
             parameters = self.parameters(member)
             if active.isdisjoint(parameters):
                 continue
+            if isinstance(member, paddle.optimizer.AdamW):  # its kernel misreads a sparse gradient, and may crash
+                for parameter in parameters.values():
+                    make_dense(parameter)
             swaps = {id(parameters[name]): other for name, other in stand_ins.items() if name in parameters}
             with _swapped(member, swaps) if swaps else nullcontext():
                 if takes_closure:

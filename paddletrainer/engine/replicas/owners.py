@@ -68,8 +68,8 @@ class Stage1(DataParallel):
         """Those of `names` that have an owner, in an order that all ranks share."""
         return [
             name
-            for name, partition in self._partitions.items()
-            if name in names and self.parameters[name].name in partition._param2rank
+            for name, parameter in self.parameters.items()
+            if name in names and name in self._partitions and parameter.name in self._partitions[name]._param2rank
         ]
 
     def _owner(self, name: str) -> int:
@@ -110,8 +110,9 @@ class Stage2(Stage1):
     @contextmanager
     def micro_batch(self) -> Iterator[None]:
         trained = self._divided({name for name, each in self.parameters.items() if not each.stop_gradient})
+        trained.reverse()
         # One that gets no gradient would hold up all behind it.
-        queue = collections.deque(sorted(trained[::-1], key=lambda name: name not in self._last_used))
+        queue = collections.deque(sorted(trained, key=lambda name: name not in self._last_used))
         self._progress.queue = queue
         yield
         with timed_apart("all-reduce"):

@@ -6,7 +6,7 @@ import paddle
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
 from paddletrainer.distributed.group import Group
-from paddletrainer.engine.gradients import gradient_of, set_gradient, take_gradient
+from paddletrainer.engine.gradients import gradient_of, make_dense, set_gradient
 from paddletrainer.engine.replicas.single import Replicas
 from paddletrainer.engine.running import running_tensors
 
@@ -63,11 +63,9 @@ def average(parameters: Iterable[paddle.Tensor], group: Group) -> None:
 
 def dense_gradient(parameter: paddle.Tensor) -> paddle.Tensor:
     """The parameter's live gradient, made fit for a collective if it is missing, sparse or strided."""
-    gradient = gradient_of(parameter)
-    if gradient is None:
+    make_dense(parameter)
+    if (gradient := gradient_of(parameter)) is None:
         set_gradient(parameter, paddle.zeros(parameter.shape, parameter.dtype))
-    elif gradient.is_selected_rows():
-        set_gradient(parameter, take_gradient(parameter))
     elif not gradient.is_contiguous():
         set_gradient(parameter, gradient.clone().contiguous())
     return gradient_of(parameter)
