@@ -1,0 +1,185 @@
+"""What the Trainer calls."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.checkpoint import folders, model, output, resume
+from paddletrainer.checkpoint.agreement import together, writing
+from paddletrainer.checkpoint.signals import StopRequest
+from paddletrainer.checkpoint.snapshot import Snapshot
+from paddletrainer.checkpoint.sources import Source
+from paddletrainer.checkpoint.writer import Save
+from paddletrainer.distributed import topology
+from paddletrainer.distributed.rng import RandomState
+from paddletrainer.engine import Engine
+from paddletrainer.logs import logger, notice, warn_once
+from paddletrainer.state import TRAINER_STATE_NAME, Progress, TrainerControl, TrainerState
+
+__all__ = ["Checkpoints"]
+
+
+class Checkpoints:
+    """The checkpoints of one Trainer. All ranks call each method, in the same order."""
+
+    def __init__(self, args: TrainingArguments) -> None:
+        self._args, self._world = args, topology.current().world
+        self._stop = StopRequest()
+        self._stopped_by = 0
+        self._is_training = self._holds_output = False
+        self._last_save = time.monotonic()
+        self._staged: Path | None = None
+        self._in_background: Save | None = None
+        self._source: Source | None = None
+        with writing(self._output_dir):
+            self._output_dir.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """The block around a run. It ends when all saves are on disk, and after a signal it ends the process."""
+        with self._stop.listening(), self._holding_output():
+            self._is_training, self._stopped_by, self._last_save = True, 0, time.monotonic()
+            try:
+                yield
+                self.wait()
+            finally:
+                self._is_training, self._source = False, None
+                self._let_writer_end()
+        if self._stopped_by:
+            notice(f"Stopped by {signal.Signals(self._stopped_by).name}. The checkpoint in {self._output_dir} is safe.")
+            raise SystemExit(128 + self._stopped_by)
+
+    def poll(self, state: TrainerState, control: TrainerControl) -> None:
+        """After an update, act on what any rank has met: a signal, the clock, a request to save, a failed writer."""
+        minutes = self._args.save_minutes
+        is_due = control.should_save or bool(minutes and time.monotonic() - self._last_save >= 60 * minutes)
+        news = self._stop.number, is_due, self._in_background is not None and self._in_background.has_failed
+        stopped_by, is_due, has_failed = self._world.gather_numbers(news).max(axis=0) if self._world.size > 1 else news
+        if has_failed:
+            self.wait()
+        control.should_save = bool(is_due or stopped_by)
+        if stopped_by:
+            self._stopped_by = int(stopped_by)
+            state.preempted = control.should_training_stop = True
+            notice(f"Saving step {state.global_step}, then stopping. A second Ctrl-C stops at once.")
+
+    def wait(self) -> None:
+        """Return when the checkpoint that is being written is safe."""
+        if self._in_background is not None:
+            self._in_background.finish()
+            self._in_background = None
+
+    # Saving
+
+    @contextmanager
+    def saving(self, engine: Engine, progress: Progress, callbacks: Iterable[Any]) -> Iterator[Path]:
+        """Yields a folder for further files. When the block ends, it becomes `checkpoint-<step>`."""
+        self.wait()
+        args, state = self._args, progress.state
+        in_background = args.saves_in_background and self._is_training
+        self._source = None
+        with self._holding_output():
+            target = self._output_dir / f"checkpoint-{state.global_step}"
+            save = Save(target, self._world, args.save_total_limit, state.best_model_checkpoint)
+            try:
+                with self._staging(save):
+                    yield save.folder
+                    if self._world.rank == 0:
+                        state.save_to_json(save.folder / TRAINER_STATE_NAME)
+                        self._warn_of_later_checkpoints(state.global_step)
+                snapshot = Snapshot(args, engine, progress, callbacks, copy=in_background)
+                if in_background:
+                    self._in_background = save.start(snapshot)
+                else:
+                    save.write(snapshot)
+            except BaseException:
+                save.discard()
+                raise
+        self._last_save = time.monotonic()
+
+    def save_model(self, folder: Path, engine: Engine, tokenizer: Any, state_dict: Any) -> None:
+        """Write the whole model. Inside `saving`, that folder gets all but the weights, which the ranks store."""
+        if self._staged is not None and folder.resolve() == self._staged.resolve():
+            if self._world.rank == 0:
+                model.write_config(folder, engine.model)
+                model.write_companions(folder, self._args, tokenizer)
+            return
+        self.wait()
+        with self._holding_output() if folder.resolve() == self._output_dir.resolve() else nullcontext():
+            model.save_model(folder, engine, self._args, tokenizer, state_dict)
+
+    # Loading
+
+    def find(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None) -> Path | None:
+        """The folder to load, once it has been verified. True stands for the newest whole one in `output_dir`."""
+        if not resume_from_checkpoint:
+            return None
+        self.wait()
+        if resume_from_checkpoint is True:
+            self._source = resume.newest_whole(self._args, self._world)
+            return self._source.folder
+        return self._opened(Path(resume_from_checkpoint).expanduser()).folder
+
+    def load_weights(self, folder: Path, engine: Engine) -> None:
+        source = self._opened(folder)
+        self._source = source if self._is_training else None
+        resume.load_weights(source, engine)
+
+    def read_progress(self, folder: Path) -> Progress | None:
+        """Where the stored run stood, or None if this one is to count from 0."""
+        return resume.read_progress(self._opened(folder))
+
+    def load_training_state(self, folder: Path, engine: Engine, callbacks: Iterable[Any]) -> RandomState | None:
+        """Load all but the weights into a prepared engine, and return the random state for the loop to restore."""
+        source, self._source = self._opened(folder), None
+        return resume.load_training_state(source, engine, callbacks)
+
+    @property
+    def _output_dir(self) -> Path:
+        return Path(self._args.output_dir)
+
+    def _opened(self, folder: Path) -> Source:
+        if self._source is None or self._source.folder != folder:
+            self._source = resume.verified(folder, self._args, self._world)
+        return self._source
+
+    @contextmanager
+    def _holding_output(self) -> Iterator[None]:
+        held_before = self._holds_output
+        with nullcontext() if held_before else output.claimed(self._output_dir, self._world):
+            self._holds_output = True
+            try:
+                yield
+            finally:
+                self._holds_output = held_before
+
+    @contextmanager
+    def _staging(self, save: Save) -> Iterator[None]:
+        self._staged = save.folder
+        try:
+            with together(self._world), writing(save.target):
+                save.folder.mkdir(parents=True, exist_ok=True)
+                yield
+        finally:
+            self._staged = None
+
+    def _let_writer_end(self) -> None:
+        """When the run ends in an error, the other ranks may be gone, but a checkpoint under way is still of use."""
+        save, self._in_background = self._in_background, None
+        if save is not None and (error := save.join()) and error is not sys.exc_info()[1]:
+            logger.error(str(error))
+            save.discard()
+
+    def _warn_of_later_checkpoints(self, step: int) -> None:
+        newest = folders.by_age(self._output_dir)[:1]
+        if newest and (folders.step_of(newest[0]) or 0) > step:
+            warn_once(
+                f"{newest[0]} is from a run that had come further than this one. It is left alone, and while it is "
+                "whole, resume_from_checkpoint=True takes it. Remove it if that is not what you want."
+            )

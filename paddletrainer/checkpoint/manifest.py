@@ -1,0 +1,126 @@
+"""The list of a checkpoint's files with their checksums, which makes a folder a checkpoint."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paddletrainer.checkpoint import names
+from paddletrainer.errors import UserError
+
+__all__ = ["DamagedError", "Manifest", "flush", "is_checkpoint", "seal"]
+
+FORMAT, VERSION = "paddletrainer-checkpoint", 1
+# A checksum for each block lets ranks and threads share the work on one large file.
+BLOCK_BYTES = 64 << 20
+_READ_BYTES = 1 << 20
+_THREADS = 4
+
+
+class DamagedError(UserError):
+    """A file of a checkpoint is not as it was written."""
+
+
+def is_checkpoint(folder: str | os.PathLike[str]) -> bool:
+    """Whether the folder is a checkpoint in this project's format, whole or not."""
+    return Path(folder, names.MANIFEST).is_file() or bool(names.rank_files(Path(folder), names.WEIGHTS))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`files` gives the `bytes` of each file, and the `crc32` of each of its blocks."""
+
+    folder: Path
+    files: Mapping[str, Any]
+    block_bytes: int
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """The folder's manifest, after a quick check that each file is there and has its size."""
+        path = folder / names.MANIFEST
+        try:
+            content = dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise _damaged(path, "is missing" if not path.exists() else f"cannot be read ({error})") from None
+        is_intact = content.pop("crc32", None) == _own_checksum(content)
+        if content.get("version") != VERSION:
+            fault = f"has format version {content.get('version')}, and this release reads version {VERSION}"
+            raise UserError(f"{path} {fault}. Upgrade paddletrainer.") if is_intact else _damaged(path, fault)
+        if not is_intact:
+            raise _damaged(path, "does not match its checksum")
+        for name, record in content["files"].items():
+            if not (folder / name).is_file():
+                raise _damaged(folder / name, "is missing")
+            if (size := (folder / name).stat().st_size) != record["bytes"]:
+                raise _damaged(folder / name, f"has {size} bytes and not {record['bytes']}")
+        return cls(folder, content["files"], content["block_bytes"])
+
+    @staticmethod
+    def write(folder: Path, files: Mapping[str, Any]) -> None:
+        content = {"format": FORMAT, "version": VERSION, "block_bytes": BLOCK_BYTES, "files": dict(files)}
+        path = folder / names.MANIFEST
+        path.write_text(json.dumps(content | {"crc32": _own_checksum(content)}, indent=1, sort_keys=True) + "\n")
+        flush(path)
+
+    def rank_files(self, part: str) -> list[Path]:
+        return [path for path in names.rank_files(self.folder, part) if path.name in self.files]
+
+    def verify(self, files: Iterable[str] | None = None, rank: int = 0, ranks: int = 1) -> None:
+        """Compare this rank's share of the blocks with their checksums."""
+        chosen = self.files if files is None else files
+        blocks = [(name, *block) for name in chosen for block in enumerate(self.files[name]["crc32"])]
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(lambda block: self._verify_block(*block), blocks[rank::ranks]))
+
+    def _verify_block(self, name: str, index: int, expected: int) -> None:
+        try:
+            found = _checksum(self.folder / name, index * self.block_bytes, self.block_bytes)
+        except OSError as error:
+            raise _damaged(self.folder / name, f"cannot be read ({error.strerror})") from None
+        if found != expected:
+            raise _damaged(self.folder / name, "does not match its checksum")
+
+
+def seal(folder: Path, files: Iterable[str]) -> dict[str, Any]:
+    """Flush files to disk and return their records. The checksums are made while the disk works."""
+    sizes = {name: (folder / name).stat().st_size for name in files}
+    with ThreadPoolExecutor(_THREADS) as disk, ThreadPoolExecutor(_THREADS) as threads:
+        flushed = disk.map(flush, [folder / name for name in sizes])
+        sums = {
+            name: [threads.submit(_checksum, folder / name, at, BLOCK_BYTES) for at in range(0, size, BLOCK_BYTES)]
+            for name, size in sizes.items()
+        }
+        list(flushed)
+    return {name: {"bytes": size, "crc32": [each.result() for each in sums[name]]} for name, size in sizes.items()}
+
+
+def flush(path: Path) -> None:
+    """Bring a file's bytes, or a folder's entries, onto the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder, and journals its entries anyway
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _damaged(path: Path, fault: str) -> DamagedError:
+    return DamagedError(f"{path} {fault}, so this checkpoint is damaged. Restore the file, or use another checkpoint.")
+
+
+def _checksum(path: Path, start: int, length: int) -> int:
+    value = 0
+    with path.open("rb") as file:
+        file.seek(start)
+        while data := file.read(min(_READ_BYTES, length)):
+            value, length = zlib.crc32(data, value), length - len(data)
+    return value
+
+
+def _own_checksum(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,78 @@
+"""The saved model: whole, as one process would write it, and never half there."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.checkpoint import folders, names, plain, weights
+from paddletrainer.checkpoint.agreement import together, writing
+from paddletrainer.checkpoint.pieces import StoredTensors
+from paddletrainer.checkpoint.transfer import Collector
+from paddletrainer.engine import Engine
+
+__all__ = ["save_model", "write_companions", "write_config"]
+
+
+def save_model(folder: Path, engine: Engine, args: TrainingArguments, tokenizer: Any, state_dict: Any) -> None:
+    """Every rank must call it. The ranks of a split model join their parts through `output_dir`, which they share."""
+    world, layout = engine.topology.world, engine.topology.layout
+    is_split = layout.tensor > 1 or layout.pipeline > 1 or layout.sharding_stage == 3
+    pieces = Path(args.output_dir, world.broadcast_object(folders.workspace_name()))
+    try:
+        if is_split:
+            with together(world), writing(pieces.parent):
+                _write_pieces(pieces, engine, state_dict)
+        with together(world), writing(folder):
+            if world.rank == 0:
+                with folders.staging(folder) as staged:
+                    if is_split:
+                        _write_joined(staged, engine.model, pieces)
+                    else:
+                        _write_whole(staged, engine.model, state_dict)
+                    write_companions(staged, args, tokenizer)
+    finally:
+        shutil.rmtree(pieces, ignore_errors=True)
+
+
+def write_companions(folder: Path, args: TrainingArguments, tokenizer: Any) -> None:
+    if hasattr(tokenizer, "save_pretrained"):
+        tokenizer.save_pretrained(str(folder))
+    (folder / names.ARGUMENTS).write_text(args.to_json_string(), encoding="utf-8")
+
+
+def write_config(folder: Path, model: Any) -> None:
+    if hasattr(model, "save_config"):
+        model.save_config(str(folder))
+    elif hasattr(getattr(model, "config", None), "save_pretrained"):
+        model.config.save_pretrained(str(folder))
+
+
+def _write_pieces(folder: Path, engine: Engine, state_dict: Any) -> None:
+    """A user's `state_dict` is this rank's, so it only chooses among the live tensors."""
+    collector = Collector()
+    live = weights.of_model(engine)
+    collector.add_all("", {name: held for name, held in live.items() if state_dict is None or name in state_dict})
+    folder.mkdir(parents=True, exist_ok=True)
+    collector.file.write(folder / names.rank_file(names.WEIGHTS, engine.topology.world.rank))
+
+
+def _write_joined(folder: Path, model: Any, pieces: Path) -> None:
+    """A model with `save_config` takes host arrays, one at a time. Others get a state dict in host memory."""
+    stored, tied = StoredTensors.open(names.rank_files(pieces, names.WEIGHTS)), weights.tied_names(model)
+    if not hasattr(model, "save_pretrained"):
+        plain.write_state_dict(folder, stored, tied)
+    elif hasattr(model, "save_config"):
+        model.save_pretrained(str(folder), state_dict=stored)
+    else:
+        whole = {name: paddle.to_tensor(array.copy(), place=paddle.CPUPlace()) for name, array in stored.items()}
+        model.save_pretrained(str(folder), state_dict=dict(plain.with_ties(whole, tied)))
+
+
+def _write_whole(folder: Path, model: Any, state_dict: Any) -> None:
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(str(folder), **({} if state_dict is None else {"state_dict": state_dict}))
+    else:
+        paddle.save(model.state_dict() if state_dict is None else state_dict, str(folder / names.PLAIN_WEIGHTS))

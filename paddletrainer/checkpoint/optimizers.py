@@ -1,0 +1,146 @@
+"""The optimizers and their schedules, which go on together or start afresh together."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paddle.optimizer.lr import LambdaDecay, LRScheduler, ReduceOnPlateau
+
+from paddletrainer import tensorfile
+from paddletrainer.checkpoint import transfer
+from paddletrainer.checkpoint.agreement import together
+from paddletrainer.checkpoint.pieces import StoredTensors
+from paddletrainer.engine import Engine
+from paddletrainer.logs import warn_once
+from paddletrainer.tensormaps import listed
+
+__all__ = ["OptimizerState", "collect_slots", "describe", "held_names", "restore"]
+
+
+@dataclass
+class OptimizerState:
+    """As stored. `classes` and `parameters` have an entry for each optimizer, and are None where not recorded."""
+
+    slots: Mapping[str, StoredTensors]
+    schedules: list[dict[str, Any]]
+    scaler: dict[str, Any] | None = None
+    classes: list[str] | None = None
+    parameters: list[list[str]] | None = None
+    extras: list[Any] = field(default_factory=list)
+
+
+def held_names(engine: Engine) -> list[list[str]]:
+    """The whole tensors that each optimizer holds on any rank. Every rank must call it."""
+    shards, optimizers = engine.shards(), engine.optimizers
+    here = [
+        [box.name for name in shards.keys() & optimizers.parameters(member) for box in shards[name].boxes]
+        for member in optimizers.members
+    ]
+    return [sorted(set().union(*names)) for names in zip(*engine.topology.world.gather_objects(here), strict=True)]
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    """The fields of `OptimizerState` that are the same on every rank."""
+    scaler = engine.precision.scaler
+    return {
+        "classes": engine.stored.optimizer_kinds(),
+        "extras": engine.stored.extras(),
+        "schedules": [
+            {"class": type(each).__name__, "state": each.state_dict()} for each in engine.optimizers.schedules
+        ],
+        "scaler": scaler and scaler.state_dict(),
+    }
+
+
+def collect_slots(engine: Engine, collector: transfer.Collector, prefix: str) -> None:
+    shards = engine.shards()
+    for name, slots in engine.stored.slots().items():
+        for slot, (tensor, shard) in slots.items():
+            if shard is None:
+                collector.add_per_parameter(f"{prefix}{slot}/", tensor, shards[name])
+            else:
+                collector.add(f"{prefix}{slot}/", tensor, shard)
+
+
+def restore(engine: Engine, stored: OptimizerState | None, source: Path, length_changed: bool) -> None:
+    """Every rank must call it."""
+    engine.stored.discard_slots()
+    if stored and stored.scaler and engine.precision.scaler:
+        engine.precision.scaler.load_state_dict(stored.scaler)
+    obstacle = "holds no optimizer state" if stored is None else _make_room(engine, stored)
+    if stored is None or obstacle:
+        engine.stored.discard_slots()
+        warn_once(
+            f"{source} {obstacle}. The weights are loaded; "
+            "the optimizer and the learning-rate schedule start afresh, warm-up included."
+        )
+        return
+    with together(engine.topology.world):
+        _load_slots(engine, stored.slots)
+        if stored.extras:
+            engine.stored.load_extras(stored.extras)
+        # A schedule that is new goes to where the first stored one stood.
+        records = stored.schedules + stored.schedules[:1] * len(engine.optimizers.schedules)
+        for schedule, record in zip(engine.optimizers.schedules, records, strict=False):
+            _restore_schedule(schedule, record, length_changed)
+
+
+def _make_room(engine: Engine, stored: OptimizerState) -> str | None:
+    """Create the state that is to be loaded, or say why it cannot be."""
+    classes = engine.stored.optimizer_kinds()
+    if stored.classes not in (None, classes):
+        return f"was trained with {', '.join(stored.classes or ())}, and this run uses {', '.join(classes)}"
+    with_state = {name for tensors in stored.slots.values() for name in tensors}
+    held = held_names(engine)
+    others = with_state.difference(*held)
+    for before, now in zip(stored.parameters or held, held, strict=True):
+        others |= set(before) ^ set(now)
+    if others:
+        return f"has optimizer state that does not fit: the optimizers differ in holding {listed(sorted(others))}"
+    engine.stored.allocate_slots({name for name, shard in engine.shards().items() if shard.boxes[0].name in with_state})
+    reports = engine.topology.world.gather_objects(list(_slot_misfits(engine, stored.slots)))
+    problems = dict.fromkeys(problem for report in reports for problem in report)
+    return f"has optimizer state that does not fit: {listed(problems, 3)}" if problems else None
+
+
+def _slot_misfits(engine: Engine, stored: Mapping[str, StoredTensors]) -> Iterator[str]:
+    shards = engine.shards()
+    for name, slots in engine.stored.slots().items():
+        whole = shards[name].boxes[0].name
+        if (kinds := {slot for slot in stored if whole in stored[slot]}) != slots.keys():
+            yield f"it keeps {' and '.join(sorted(kinds))}, and not {' and '.join(sorted(slots))}"
+            continue
+        for slot, (tensor, shard) in slots.items():
+            if shard is not None:
+                yield from (f"{slot} of {problem}" for problem in transfer.misfits(shard.boxes, stored[slot]))
+            elif stored[slot].specs[whole].shape != tuple(tensor.shape):
+                yield f"{slot} of {whole} has another shape"
+
+
+def _load_slots(engine: Engine, stored: Mapping[str, StoredTensors]) -> None:
+    shards = engine.shards()
+    for name, slots in engine.stored.slots().items():
+        for slot, held in slots.items():
+            if held.shard is None:
+                tensorfile.assign(held.tensor, stored[slot][shards[name].boxes[0].name].copy())
+            else:
+                transfer.load(held, stored[slot])
+
+
+def _restore_schedule(schedule: LRScheduler, record: Mapping[str, Any], length_changed: bool) -> None:
+    """The stored rate is that of the old curve, so it is kept only where the curve is the same."""
+    state, step = record["state"], record["state"].get("last_epoch", 0)
+    is_same_kind = record["class"] in (None, type(schedule).__name__) and state.keys() == schedule.state_dict().keys()
+    if isinstance(schedule, LambdaDecay):
+        if is_same_kind:
+            schedule.set_state_dict(state)
+        schedule.step(step)
+    elif isinstance(schedule, ReduceOnPlateau):
+        if is_same_kind:
+            schedule.set_state_dict(state)
+    elif is_same_kind and (not length_changed or schedule.last_epoch > step):
+        schedule.set_state_dict(state)
+    else:  # Several of Paddle's schedules work out each rate from the one before.
+        for _ in range(step - schedule.last_epoch):
+            schedule.step()

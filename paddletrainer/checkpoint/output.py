@@ -1,0 +1,60 @@
+"""Taking `output_dir` for one run."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import filelock
+
+from paddletrainer.checkpoint import folders
+from paddletrainer.checkpoint.agreement import together, writing
+from paddletrainer.distributed.group import Group
+from paddletrainer.errors import UserError
+
+__all__ = ["claimed"]
+
+_LOCK = ".lock"
+# The loader workers of a killed run hold its lock for a moment longer.
+_LOCK_PATIENCE_SECONDS = 1.0
+
+
+@contextmanager
+def claimed(folder: Path, world: Group) -> Iterator[None]:
+    """Keep other runs out of the folder, after checking that all ranks can write to it and see each other there."""
+    with ExitStack() as held:
+        with together(world), writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if world.rank == 0:
+                held.enter_context(_locked(folder))
+                folders.clear_workspaces(folder)
+        _probe(folder, world)
+        yield
+
+
+def _locked(folder: Path) -> filelock.AcquireReturnProxy:
+    """The system's lock, which ends with its process, however that ends."""
+    try:
+        return filelock.FileLock(folder / _LOCK).acquire(_LOCK_PATIENCE_SECONDS)
+    except filelock.Timeout:
+        raise UserError(
+            f"Another run is writing to output_dir={folder}, and holds its lock. "
+            "Wait for that run or end it, or choose another output_dir."
+        ) from None
+
+
+def _probe(folder: Path, world: Group) -> None:
+    workspace = folder / world.broadcast_object(folders.workspace_name())
+    try:
+        with together(world), writing(folder):
+            workspace.mkdir(exist_ok=True)
+            (workspace / str(world.rank)).write_text("probe")
+        sees_first = world.gather_objects((workspace / "0").exists())
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+    if not all(sees_first):
+        raise UserError(
+            f"output_dir={folder} is not shared: rank {sees_first.index(False)} does not see what rank 0 writes there. "
+            "Each rank stores its own part of a checkpoint, also under save_on_each_node, "
+            "so choose a folder that all nodes share."
+        )

@@ -1,0 +1,126 @@
+"""Whole tensors stored as rectangular pieces, in any number of safetensors files."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from paddletrainer import tensorfile
+from paddletrainer.distributed.shard import Box
+from paddletrainer.errors import UserError
+from paddletrainer.tensorfile import Spec, TensorFile
+
+__all__ = ["PieceFile", "StoredTensors"]
+
+
+class PieceFile:
+    """The pieces that one rank will write. Their values are fetched one at a time, while it writes."""
+
+    def __init__(self) -> None:
+        self.specs: dict[str, Spec] = {}
+        self._fetchers: dict[str, Callable[[], np.ndarray]] = {}
+        self._places: dict[str, dict[str, object]] = {}
+
+    def add(self, name: str, box: Box, dtype: np.dtype, fetch: Callable[[], np.ndarray]) -> None:
+        key = name if box.is_whole else f"{name}@{','.join(map(str, box.offset))}"
+        self.specs[key], self._fetchers[key] = Spec(box.shape, dtype), fetch
+        if not box.is_whole:
+            self._places[key] = {"name": name, "shape": _ints(box.whole_shape), "offset": _ints(box.offset)}
+
+    def add_whole(self, name: str, array: np.ndarray) -> None:
+        self.add(name, Box.whole(name, array.shape), array.dtype, lambda: array)
+
+    def write(self, path: Path) -> None:
+        with path.open("wb") as file:
+            tensorfile.write(file, self.specs, lambda key: self._fetchers[key](), {"pieces": json.dumps(self._places)})
+
+
+class _Piece(NamedTuple):
+    box: Box
+    load: Callable[[], np.ndarray]
+
+
+class StoredTensors(Mapping[str, np.ndarray]):
+    """Whole tensors by name, of which any block can be read. Nothing is read before that, and nothing is kept."""
+
+    def __init__(self) -> None:
+        self.specs: dict[str, Spec] = {}
+        self._pieces: dict[str, list[_Piece]] = {}
+
+    @classmethod
+    def open(cls, paths: Iterable[Path]) -> "StoredTensors":
+        stored = cls()
+        for file in map(TensorFile, paths):
+            places = json.loads(file.metadata.get("pieces", "{}"))
+            for key, spec in file.specs.items():
+                origin = (0,) * len(spec.shape)
+                place = places.get(key, {"name": key, "shape": spec.shape, "offset": origin})
+                box = Box(place["name"], tuple(place["shape"]), tuple(place["offset"]), spec.shape, origin)
+                stored._add(box, spec.dtype, functools.partial(file.mapped, key))
+        return stored
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, np.ndarray]) -> "StoredTensors":
+        """The tensors of another mapping, which may be lazy."""
+        stored = cls()
+        for name, array in tensors.items():
+            stored._add(Box.whole(name, array.shape), array.dtype, functools.partial(tensors.__getitem__, name))
+        return stored
+
+    def under(self, prefix: str) -> "StoredTensors":
+        """Those whose names start with `prefix`, without it."""
+        part = StoredTensors()
+        for name in filter(lambda name: name.startswith(prefix), self):
+            short = name.removeprefix(prefix)
+            part.specs[short], part._pieces[short] = self.specs[name], self._pieces[name]
+        return part
+
+    def by_first_word(self) -> dict[str, "StoredTensors"]:
+        """The tensors grouped by what comes before the first slash in their names."""
+        return {word: self.under(f"{word}/") for word in dict.fromkeys(name.partition("/")[0] for name in self)}
+
+    def read(self, name: str, slices: tuple[slice, ...] = ()) -> np.ndarray:
+        """A block of a tensor, by default all of it. It may be a read-only view of a file."""
+        whole_shape, dtype = self.specs[name]
+        slices += (slice(None),) * (len(whole_shape) - len(slices))
+        spans = [range(size)[part] for size, part in zip(whole_shape, slices, strict=True)]
+        corner, shape = tuple(span.start for span in spans), tuple(map(len, spans))
+        parts = list(self._overlaps(name, corner, shape))
+        if sum(box.size for box, _ in parts) != math.prod(shape):
+            raise UserError(f"The stored pieces of {name} do not make up the whole tensor. Use another checkpoint.")
+        if len(parts) == 1:
+            return parts[0][1]()[(*parts[0][0].slices, ...)]
+        block = np.empty(shape, dtype)
+        for box, load in parts:
+            block[box.local_slices] = load()[box.slices]
+        return block
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.specs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.specs)
+
+    def __len__(self) -> int:
+        return len(self.specs)
+
+    def _add(self, box: Box, dtype: np.dtype, load: Callable[[], np.ndarray]) -> None:
+        self.specs[box.name] = Spec(box.whole_shape, dtype)
+        self._pieces.setdefault(box.name, []).append(_Piece(box, load))
+
+    def _overlaps(self, name: str, corner: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[_Piece]:
+        """For each piece that reaches into a block: from `slices` of the piece, to `local_slices` of the block."""
+        for box, load in self._pieces[name]:
+            if overlap := Box(name, box.shape, box.local_offset, box.shape, box.offset).within(corner, shape):
+                yield _Piece(overlap, load)
+
+
+def _ints(values: Iterable[int]) -> list[int]:
+    return [int(value) for value in values]

@@ -1,0 +1,110 @@
+"""Choosing a checkpoint, and bringing a run back from it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.checkpoint import folders, optimizers, weights
+from paddletrainer.checkpoint.agreement import together
+from paddletrainer.checkpoint.manifest import DamagedError
+from paddletrainer.checkpoint.snapshot import settings_of
+from paddletrainer.checkpoint.sources import Source, open_source
+from paddletrainer.distributed.group import Group
+from paddletrainer.distributed.rng import RandomState
+from paddletrainer.engine import Engine
+from paddletrainer.errors import UserError
+from paddletrainer.logs import notice, warn_once
+from paddletrainer.state import Progress, TrainerState
+
+__all__ = ["load_training_state", "load_weights", "newest_whole", "read_progress", "verified"]
+
+
+def verified(folder: Path, args: TrainingArguments, world: Group) -> Source:
+    """The ranks share the checksums, and all raise `DamagedError` if one finds damage."""
+    damage = None
+    with together(world):
+        try:
+            source = open_source(folder, args)
+            source.verify(world)
+        except DamagedError as error:
+            damage = str(error)
+    if damage := next(filter(None, world.gather_objects(damage)), None):
+        raise DamagedError(damage)
+    return source
+
+
+def newest_whole(args: TrainingArguments, world: Group) -> Source:
+    output_dir = Path(args.output_dir)
+    candidates = world.broadcast_object([path.name for path in folders.by_age(output_dir)])
+    for name in candidates:
+        try:
+            return verified(output_dir / name, args, world)
+        except DamagedError as error:
+            warn_once(f"{name} is passed over. {error}")
+    raise UserError(
+        f"resume_from_checkpoint is true, but output_dir={output_dir} holds no valid checkpoint. "
+        "Leave it unset to train from the start."
+    )
+
+
+def load_weights(source: Source, engine: Engine) -> None:
+    with together(engine.topology.world):
+        stored, masters = source.weights(engine.model), source.masters(engine.model)
+    weights.load(engine, weights.of_model(engine), stored, masters, source.folder)
+
+
+def read_progress(source: Source) -> Progress | None:
+    args = source.args
+    if args.ignore_load_lr_and_optim or not source.holds_run:
+        notice(f"Training starts at step 0, with the weights of {source.folder}.")
+        return None
+    progress = source.progress()
+    notice(f"Resuming from {source.folder}, after step {progress.state.global_step}.")
+    before, now = settings_of(args) | source.settings(), settings_of(args)
+    if before["global_batch"] != now["global_batch"]:
+        warn_once(
+            f"The global batch has changed from {before['global_batch']} to {now['global_batch']} rows. "
+            + ("The epoch starts again" if args.ignore_data_skip else "The run goes on from the next unseen row")
+            + ", and its steps are no longer those of the uninterrupted run."
+        )
+    if before["order_seed"] != now["order_seed"] and progress.position.rows and not args.ignore_data_skip:
+        warn_once(
+            "seed or dataloader_shuffle has changed, and with it the order of rows. "
+            "The rest of this epoch may repeat some rows and leave out others."
+        )
+    _find_best_again(progress.state, source.folder)
+    return progress
+
+
+def load_training_state(source: Source, engine: Engine, callbacks: Iterable[Any]) -> RandomState | None:
+    if not source.holds_run or source.args.ignore_load_lr_and_optim:
+        return None
+    world, model, now = engine.topology.world, engine.model, settings_of(source.args)
+    with together(world):
+        stored, masters, outside = source.weights(model), source.masters(model), source.outside_model()
+        optimizer_state = source.optimizer_state(model)
+    if outside:
+        weights.load(engine, weights.outside_model(engine), outside, masters, source.folder)
+    length_changed = any(now[name] != value for name, value in source.settings().items() if name != "order_seed")
+    optimizers.restore(engine, optimizer_state, source.folder, length_changed)
+    weights.load_masters(engine, stored, masters)
+    with together(world):
+        source.restore_callbacks(engine, callbacks)
+        return source.random_state(engine)
+
+
+def _find_best_again(state: TrainerState, resumed: Path) -> None:
+    """The output folder may have been moved or copied, and then its own checkpoints come first."""
+    if state.best_model_checkpoint is None:
+        return
+    recorded = Path(state.best_model_checkpoint)
+    beside = [path for path in folders.by_age(resumed.parent) if folders.step_of(path) == folders.step_of(recorded)]
+    itself = [resumed] if folders.step_of(recorded) == state.global_step else []
+    best = next((path for path in (*itself, *beside, recorded) if path.is_dir()), None)
+    state.best_model_checkpoint = best and os.fspath(best)
+    if best is None:
+        warn_once(
+            f"The best checkpoint so far, {recorded}, is gone. Only one that beats its score will take its place."
+        )

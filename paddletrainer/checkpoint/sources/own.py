@@ -1,0 +1,104 @@
+"""A checkpoint in this project's format."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddletrainer.arguments import TrainingArguments
+from paddletrainer.checkpoint import callbacks as callback_state
+from paddletrainer.checkpoint import names, values
+from paddletrainer.checkpoint.manifest import Manifest
+from paddletrainer.checkpoint.optimizers import OptimizerState
+from paddletrainer.checkpoint.pieces import StoredTensors
+from paddletrainer.checkpoint.sources.base import Source
+from paddletrainer.distributed import rng
+from paddletrainer.distributed.group import Group
+from paddletrainer.distributed.layout import Layout
+from paddletrainer.engine import Engine
+from paddletrainer.jsonfile import read_json
+from paddletrainer.state import TRAINER_STATE_NAME, Means, Position, Progress, Totals, TrainerState
+
+__all__ = ["OwnCheckpoint"]
+
+
+class OwnCheckpoint(Source):
+    holds_run = True
+
+    def __init__(self, folder: Path, args: TrainingArguments) -> None:
+        super().__init__(folder, args)
+        self._manifest = Manifest.read(folder)
+        self._parts: dict[str, StoredTensors] = {}
+
+    def verify(self, world: Group) -> None:
+        self._manifest.verify(rank=world.rank, ranks=world.size)
+
+    def weights(self, model: Any) -> StoredTensors:
+        return self._part(names.WEIGHTS)
+
+    def masters(self, model: Any) -> StoredTensors:
+        return self._part(names.OPTIMIZER).under(names.MASTER)
+
+    def outside_model(self) -> StoredTensors:
+        return self._part(names.STATE).under(names.OUTSIDE_MODEL)
+
+    def progress(self) -> Progress:
+        run = self._run
+        state = TrainerState.load_from_json(self.folder / TRAINER_STATE_NAME)
+        return Progress(state, Position(**run["position"]), _totals(run["since_log"]), _totals(run["whole_run"]))
+
+    def settings(self) -> dict[str, Any]:
+        return self._run["settings"]
+
+    def optimizer_state(self, model: Any) -> OptimizerState | None:
+        if (record := self._run["optimizer"]) is None:
+            return None
+        return OptimizerState(self._part(names.OPTIMIZER).under(names.SLOT).by_first_word(), **record)
+
+    def restore_callbacks(self, engine: Engine, callbacks: Iterable[Any]) -> None:
+        own = self._rank_state(self._same_rank(engine) or 0)
+        stored = (own if "callbacks" in own else self._rank_state(0))["callbacks"]
+        arrays = self._part(names.STATE)
+        callback_state.restore(engine, callbacks, values.decode(stored, arrays), arrays.under(names.CALLBACK))
+
+    def random_state(self, engine: Engine) -> rng.RandomState | None:
+        rank = self._same_rank(engine)
+        if (stored := self._rank_state(rank or 0).get("random")) is None:
+            return None
+        state = rng.RandomState.from_dict(stored)
+        if rank is not None:
+            return state
+        # The old ranks' streams have no heirs. New ones are seeded from the place in the run, so that no masks recur.
+        place = self._run["position"]
+        rng.set_seed(int(np.random.SeedSequence([self.args.seed, place["epoch"], place["rows"]]).generate_state(1)[0]))
+        return dataclasses.replace(state, paddle=rng.capture().paddle)
+
+    @functools.cached_property
+    def _run(self) -> dict[str, Any]:
+        return values.decode(read_json(self.folder / names.RUN), self._part(names.STATE))
+
+    def _part(self, part: str) -> StoredTensors:
+        if part not in self._parts:
+            self._parts[part] = StoredTensors.open(self._manifest.rank_files(part))
+        return self._parts[part]
+
+    def _rank_state(self, rank: int) -> dict[str, Any]:
+        return read_json(self.folder / names.rank_file(names.STATE, rank, ".json"))
+
+    def _same_rank(self, engine: Engine) -> int | None:
+        """This process's rank, if each rank of the stored run read the same rows and held the same layers."""
+        is_same = _grid(Layout(**self._run["layout"])) == _grid(engine.topology.layout)
+        return engine.topology.world.rank if is_same else None
+
+
+def _grid(layout: Layout) -> tuple[Any, ...]:
+    # Only a pipeline can lie between the data axis and the sharding axis.
+    by_stage = (layout.data, layout.order, layout.virtual_stages) if layout.pipeline > 1 else ()
+    return layout.replicas, layout.tensor, layout.pipeline, *by_stage
+
+
+def _totals(stored: dict[str, Any]) -> Totals:
+    return Totals(**stored | {"losses": Means(**stored["losses"])})

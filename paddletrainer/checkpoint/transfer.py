@@ -1,0 +1,77 @@
+"""Between this rank's live tensors and the pieces of whole tensors that are stored."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddletrainer import tensorfile
+from paddletrainer.checkpoint.pieces import PieceFile, StoredTensors
+from paddletrainer.distributed.shard import Box, Shard
+from paddletrainer.engine.stored import Held
+
+__all__ = ["Collector", "filled", "load", "misfits"]
+
+
+class Collector:
+    """Puts live tensors into a file. Given `copier` it has them copied now; else they must not change until written."""
+
+    def __init__(self, copier: Executor | None = None) -> None:
+        self.file = PieceFile()
+        self._copier = copier
+
+    def add(self, prefix: str, tensor: Any, shard: Shard) -> None:
+        """The pieces that this rank owns."""
+        if not shard.owner or not (pieces := shard.pieces()):
+            return
+        values = self._values(tensor)
+        for index, box in enumerate(pieces):
+            fetch = functools.partial(_piece, values, shard, index)
+            self.file.add(prefix + box.name, box, tensorfile.host_dtype(tensor.dtype), fetch)
+
+    def add_all(self, prefix: str, tensors: Mapping[str, Held]) -> None:
+        for held in tensors.values():
+            self.add(prefix, *held)
+
+    def add_per_parameter(self, prefix: str, tensor: paddle.Tensor, shard: Shard) -> None:
+        """A value that all holders of a parameter share, such as a count. The owner of its first entry stores it."""
+        for box in shard.pieces() if shard.owner else ():
+            if not any(box.offset):
+                self.file.add_whole(prefix + box.name, tensorfile.to_host(tensor))
+
+    def _values(self, tensor: Any) -> Any:
+        """A function that gives the tensor on the host."""
+        is_array = isinstance(tensor, np.ndarray)
+        view = (lambda: tensor) if is_array else functools.partial(tensorfile.host_view, tensor)
+        if self._copier is None:
+            return view
+        if is_array or tensor.place.is_cpu_place():
+            return self._copier.submit(np.copy, view()).result
+        copy = view()
+        return lambda: copy
+
+
+def _piece(values: Any, shard: Shard, index: int) -> np.ndarray:
+    return list(shard.cut(values()))[index][1]
+
+
+def misfits(boxes: Iterable[Box], stored: StoredTensors) -> Iterator[str]:
+    """What keeps these blocks from being read."""
+    for box in boxes:
+        if box.name not in stored:
+            yield f"{box.name} is missing"
+        elif (shape := stored.specs[box.name].shape) != box.whole_shape:
+            yield f"{box.name} is stored as {list(shape)}, but is {list(box.whole_shape)} here"
+
+
+def filled(shard: Shard, stored: StoredTensors) -> np.ndarray:
+    """This rank's part, in the stored dtype. Nothing else is read."""
+    return shard.fill(stored.read, stored.specs[shard.boxes[0].name].dtype)
+
+
+def load(held: Held, stored: StoredTensors) -> None:
+    if 0 not in held.shard.held_shape:
+        tensorfile.assign(held.tensor, filled(held.shard, stored))

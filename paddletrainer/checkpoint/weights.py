@@ -1,0 +1,77 @@
+"""Which weights a checkpoint holds, and loading them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from paddletrainer import tensorfile
+from paddletrainer.checkpoint import transfer
+from paddletrainer.checkpoint.agreement import together
+from paddletrainer.checkpoint.pieces import StoredTensors
+from paddletrainer.engine import Engine
+from paddletrainer.engine.stored import Held
+from paddletrainer.errors import UserError
+from paddletrainer.tensormaps import listed
+
+__all__ = ["load", "load_masters", "of_model", "outside_model", "tied_names"]
+
+_MOST_LISTED = 30
+
+
+def of_model(engine: Engine) -> dict[str, Held]:
+    """All of the model's state, unless it names a part, as one with an adapter does."""
+    model = engine.model
+    kept = model.checkpoint_names() if hasattr(model, "checkpoint_names") else _names_in_state(model)
+    return {name: held for name, held in engine.stored.weights().items() if name in kept}
+
+
+def outside_model(engine: Engine) -> dict[str, Held]:
+    """The criterion's parameters, and any others that the model's state dict leaves out."""
+    own = _names_in_state(engine.model)
+    return {name: held for name, held in engine.stored.weights().items() if name not in own}
+
+
+def tied_names(model: Any) -> dict[str, str]:
+    """The names in the model's state whose tensor stands under an earlier name too, each with the first."""
+    first: dict[int, str] = {}
+    names = {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict().items()}
+    return {name: earlier for name, earlier in names.items() if name != earlier}
+
+
+def load(engine: Engine, live: Mapping[str, Held], stored: StoredTensors, masters: StoredTensors, source: Path) -> None:
+    """Overwrite all of `live`, or nothing. A tensor that is wider now than it was takes its master's digits."""
+    world = engine.topology.world
+    here = {box.name: box for held in live.values() for box in held.shard.boxes}
+    reports = world.gather_objects((list(here), list(transfer.misfits(here.values(), stored))))
+    needed = {name for names, _ in reports for name in names}
+    problems = [problem for _, found in reports for problem in found]
+    problems += [f"{name} has no place in the model" for name in stored if name not in needed]
+    if problems:
+        raise UserError(
+            f"{source} does not fit this model: {listed(dict.fromkeys(problems), _MOST_LISTED)}. "
+            "Build the model as it was when it was saved, or start in another output_dir."
+        )
+    with together(world):
+        for held in live.values():
+            is_as_stored = stored.specs[held.shard.boxes[0].name].dtype == tensorfile.host_dtype(held.tensor.dtype)
+            transfer.load(held, stored if is_as_stored or not _has(masters, held) else masters)
+    engine.stored.weights_changed()
+
+
+def load_masters(engine: Engine, stored: StoredTensors, masters: StoredTensors) -> None:
+    """After a run in 32 bits, the stored weights have digits that the model's 16 bits have lost."""
+    with together(engine.topology.world):
+        for held in engine.stored.masters().values():
+            if best := next((each for each in (masters, stored) if _has(each, held)), None):
+                transfer.load(held, best)
+
+
+def _has(stored: StoredTensors, held: Held) -> bool:
+    return not any(transfer.misfits(held.shard.boxes, stored))
+
+
+def _names_in_state(model: Any) -> set[str]:
+    """The engine knows a parameter by its attribute path, even if the state dict renames it."""
+    state = model.state_dict()
+    stored = set(map(id, state.values()))
+    return {*state, *(name for name, parameter in model.named_parameters() if id(parameter) in stored)}

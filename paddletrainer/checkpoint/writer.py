@@ -1,0 +1,106 @@
+"""Making one checkpoint: every rank writes into a hidden folder, which gets its name once all of it is on disk."""
+
+import contextlib
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from paddletrainer.checkpoint import folders
+from paddletrainer.checkpoint.agreement import together, writing
+from paddletrainer.checkpoint.manifest import Manifest, flush, seal
+from paddletrainer.checkpoint.snapshot import Snapshot
+from paddletrainer.distributed.group import Group
+
+__all__ = ["Save"]
+
+_COMMITTING = "committing"
+
+
+class Save:
+    """A checkpoint on its way to `target`. Building one is collective, and so are `write` and `finish`.
+
+    A thread may use no collectives. So each rank leaves the records of its files beside the folder, and in the
+    background the last to do so commits.
+    """
+
+    def __init__(self, target: Path, world: Group, limit: int | None, best: str | None) -> None:
+        self.target, self._world, self._limit, self._best = target, world, limit, best
+        self._workspace = target.with_name(world.broadcast_object(folders.workspace_name()))
+        self.folder = self._workspace / target.name
+        self._thread: Future[bool] | None = None
+
+    def write(self, snapshot: Snapshot) -> None:
+        with together(self._world):
+            self._write_part(snapshot)
+        self.finish()
+
+    def start(self, snapshot: Snapshot) -> "Save":
+        """Write in the background."""
+
+        def write_and_commit() -> bool:
+            self._write_part(snapshot)
+            return self._is_last() and self._commit()
+
+        threads = ThreadPoolExecutor(1, "checkpoint")
+        self._thread = threads.submit(write_and_commit)
+        threads.shutdown(wait=False)
+        return self
+
+    @property
+    def has_failed(self) -> bool:
+        return self._thread is not None and self._thread.done() and self._thread.exception() is not None
+
+    def finish(self) -> None:
+        """Return when the checkpoint is safe, or raise on every rank."""
+        try:
+            with together(self._world):
+                has_committed = self._thread is not None and self._thread.result()
+            if not any(self._world.gather_objects(has_committed)):
+                with together(self._world):
+                    if self._world.rank == 0:
+                        self._commit()
+        except Exception:
+            self.discard()
+            raise
+
+    def join(self) -> BaseException | None:
+        """Let this rank's thread end, without the other ranks, and return its error."""
+        return self._thread.exception() if self._thread else None
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):  # the next run clears what is left
+            folders.remove(self._workspace)
+
+    def _write_part(self, snapshot: Snapshot) -> None:
+        with writing(self.target):
+            records = seal(self.folder, snapshot.write(self.folder))
+            unfinished = self._workspace / f"{self._world.rank}.tmp"
+            unfinished.write_text(json.dumps(records))
+            unfinished.rename(self._records_file(self._world.rank))
+
+    def _records_file(self, rank: int) -> Path:
+        return self._workspace / f"{rank}.json"
+
+    def _is_last(self) -> bool:
+        """Whether all ranks have written. Of several that find so at once, only one can make the marker."""
+        with writing(self.target), contextlib.suppress(FileExistsError, FileNotFoundError):
+            if len(list(self._workspace.glob("*.json"))) == self._world.size:
+                (self._workspace / _COMMITTING).mkdir()
+                return self.folder.is_dir()
+        return False
+
+    def _commit(self) -> bool:
+        with writing(self.target):
+            records = {}
+            for rank in range(self._world.size):
+                records |= json.loads(self._records_file(rank).read_bytes())
+            # What the model, the tokenizer and the user's own code have added.
+            added = {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*")}
+            records |= seal(self.folder, [name for name in added.keys() - records.keys() if added[name].is_file()])
+            for subfolder in filter(Path.is_dir, added.values()):
+                flush(subfolder)
+            Manifest.write(self.folder, records)
+            folders.publish(self.folder, self.target)
+            self.discard()
+            folders.rotate(self.target, self._limit, self._best)
+        return True
