@@ -238,3 +238,25 @@ def test_a_script_may_bring_its_own_writer(tracker, attribute):
 
 def test_rewrite_logs():
     assert rewrite_logs({"eval_a_b": 1, "test_c": 2, "loss": 3}) == {"eval/a_b": 1, "test/c": 2, "train/loss": 3}
+
+
+@pytest.mark.slow
+def test_the_trainers_checkpoint_carries_the_curves_over():
+    visualdl = pytest.importorskip("visualdl")
+    import paddle
+
+    from paddletrainer import Trainer
+
+    def train(checkpoint):
+        args = TrainingArguments("out", max_steps=4, logging_steps=1, save_steps=2, report_to="visualdl")
+        rows = [{"input": np.float32([row]), "labels": np.float32([1])} for row in range(16)]
+        trainer = Trainer(paddle.nn.Linear(1, 1), paddle.nn.MSELoss(), args, train_dataset=rows)
+        trainer.train(checkpoint)
+        return [(log["global_step"], log["loss"]) for log in trainer.state.log_history if "loss" in log]
+
+    curve = train(None)
+    assert train("out/checkpoint-2") == curve and len(curve) == 4
+    assert [(line["global_step"], line["loss"]) for line in lines() if "loss" in line] == curve
+    (file,) = Path("out/runs").iterdir()
+    points = visualdl.LogReader(file_path=str(file)).get_data("scalar", "train/loss")
+    np.testing.assert_allclose([(point.id, point.value) for point in points], curve, rtol=1e-6)
