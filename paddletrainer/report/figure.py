@@ -24,6 +24,7 @@ _PHASE_COLOURS = ("#f2cf85", "#bfd3e6", "#c9b6dc", "#b5dcc3", "#eeb4ae", "#d4d4d
 _MARKERS = "os^Dv"
 _CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "WenQuanYi Zen Hei")
 _MOST_POINTS = 400
+_BESIDE_TITLE = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 6, "borderaxespad": 0, "handlelength": 1.2}
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold dollar signs
     "text.usetex": False,
@@ -141,7 +142,7 @@ def _draw_losses(axes: Axes, runs: Sequence[Run]) -> None:
             axes.plot(*run.curves[key], marker=markers[key], markevery=every, color=colour, **dots)
     if markers:
         handles = [Line2D([], [], color="#666666", marker=marker, **dots) for marker in markers.values()]
-        _legend(axes, [Line2D([], [], color="#666666"), *handles], ["training", *markers], loc="best")
+        _legend(axes, [Line2D([], [], color="#666666"), *handles], ["training", *markers], **_BESIDE_TITLE)
 
 
 def _draw_phases(axes: Axes, runs: Sequence[Run]) -> None:
@@ -158,7 +159,7 @@ def _draw_phases(axes: Axes, runs: Sequence[Run]) -> None:
     axes.set_yticks(range(len(runs)), labels)
     axes.set(title="Share of an update's time", xlim=(0, 1), ylim=(len(runs) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    _legend(axes, handles, phases, loc="lower right", bbox_to_anchor=(1, 1), ncols=6, borderaxespad=0, handlelength=1)
+    _legend(axes, handles, phases, **_BESIDE_TITLE)
 
 
 def _legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:

@@ -78,6 +78,8 @@ def _curves(file: Path) -> dict[str, Curve]:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UserError(f"{file} does not decode as UTF-8, so it is not a log as a run wrote it.") from None
+    if "train_loss" in curves:  # the only loss of a run that is shorter than logging_steps
+        curves.setdefault("loss", curves["train_loss"])
     if not any(key == "loss" or (key.startswith("eval_") and key.endswith("_loss")) for key in curves):
         raise UserError(f"{file} has no loss to draw. A run logs one every logging_steps updates.")
     return curves

@@ -93,6 +93,11 @@ def test_a_bad_run_is_named(tmp_path, name, content, words):
         read_runs([tmp_path])
 
 
+def test_a_run_shorter_than_logging_steps_shows_its_mean_loss(tmp_path):
+    (run,) = read_runs([write_run(tmp_path / "run", [{"global_step": 8, "train_loss": 1.5}])])
+    assert list(zip(*run.curves["loss"], strict=True)) == [(8, 1.5)]
+
+
 def test_bad_options_are_named(monkeypatch):
     with pytest.raises(UserError, match=r"\.html or \.png"):
         main(["run", "-o", "report.pdf"])
