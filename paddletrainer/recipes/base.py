@@ -23,7 +23,8 @@ def read_config(model: ModelArguments, **overrides: Any) -> DecoderConfig:
 
 def read_tokenizer(model: ModelArguments, chat_template: str | None = None) -> Tokenizer | None:
     """The tokenizer that was named, or else the model's if it has one."""
-    folder = hub.resolve(model.tokenizer_name_or_path or model.model_name_or_path, weights=False)
+    field = "tokenizer_name_or_path" if model.tokenizer_name_or_path else "model_name_or_path"
+    folder = _resolve(getattr(model, field), field)
     if not model.tokenizer_name_or_path and not has_tokenizer(folder):
         base = adapter.base_of(folder)
         if base is None or not has_tokenizer(folder := hub.resolve(base, weights=False)):
@@ -42,7 +43,16 @@ def check_run(
     if problems:
         raise UserError("\n".join(problems))
     if lora and lora.lora_path:
+        _resolve(lora.lora_path, "lora_path")
         adapter.read_adapter(lora.lora_path, config)
+
+
+def _resolve(name_or_folder: str, field: str) -> Path:
+    """The hub's messages name the model's flag, which is not the one to mend here."""
+    try:
+        return hub.resolve(name_or_folder, weights=False)
+    except UserError as error:
+        raise UserError(str(error).replace("model_name_or_path", field)) from None
 
 
 def _output_problems(model: ModelArguments, args: RecipeArguments) -> Iterator[str]:

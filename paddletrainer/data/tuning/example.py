@@ -53,4 +53,7 @@ class Encoder(Protocol):
     def settings(self) -> list[Any]:
         """Everything besides the tokenizer and the files on which the examples depend."""
 
+    def check(self, record: Record) -> None:
+        """Raise what `encode` would about the row's fields, without tokenizing."""
+
     def encode(self, record: Record) -> Example | Dropped: ...

@@ -29,6 +29,10 @@ class PreferenceEncoder:
     def settings(self) -> list[Any]:
         return ["preference", self.max_seq_len, self.max_prompt_len]
 
+    @staticmethod
+    def check(record: Record) -> None:
+        _read_pair(record)
+
     def encode(self, record: Record) -> Example | Dropped:
         conversations = _read_pair(record)
         with record.blamed():

@@ -28,6 +28,14 @@ class SupervisedEncoder:
     def settings(self) -> list[Any]:
         return ["supervised", self.vocabulary_size, self.max_length, self.src_length, self.autoregressive]
 
+    def check(self, record: Record) -> None:
+        if shapes.has(record, "input_ids"):
+            tokenized.read_tokens(record, self.vocabulary_size)
+        elif self.autoregressive:
+            record.text("src")
+        else:
+            shapes.read_conversation(record)
+
     def encode(self, record: Record) -> Example | Dropped:
         if shapes.has(record, "input_ids"):
             return self._encode_tokens(record)

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from paddletrainer.arguments import PdArgumentParser
 from paddletrainer.data.records import data_files
+from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.preference import PreferenceEncoder
 from paddletrainer.errors import UserError
+from paddletrainer.models import DecoderConfig
 from paddletrainer.recipes import base
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.dpo.arguments import DPOArguments, PreferenceDataArguments, PreferenceLossArguments
@@ -38,12 +40,14 @@ def prepare(
     """Check the model's config and tokenize the pairs. It needs neither Paddle nor the weights."""
     config = base.read_config(source)
     base.check_run(config, source, args, lora)
-    tokenizer = base.read_tokenizer(source, data.chat_template)
-    if tokenizer is None:
-        raise UserError(f"{source.model_name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
-    limit = within_positions("max_seq_len", data.max_seq_len, config)
-    encoder = PreferenceEncoder(tokenizer, limit, data.max_prompt_len)
+    encoder = encoder_for(config, base.read_tokenizer(source, data.chat_template), data)
     return prepare_splits(config, encoder, lambda split: files_of(data, split), data.max_seq_len, data, args)
+
+
+def encoder_for(config: DecoderConfig, tokenizer: Tokenizer | None, data: PreferenceDataArguments) -> PreferenceEncoder:
+    if tokenizer is None:
+        raise UserError(f"{config.name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
+    return PreferenceEncoder(tokenizer, within_positions("max_seq_len", data.max_seq_len, config), data.max_prompt_len)
 
 
 def files_of(data: PreferenceDataArguments, split: str) -> list[Path]:

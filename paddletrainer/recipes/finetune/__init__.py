@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 from paddletrainer.arguments import PdArgumentParser
 from paddletrainer.data.records import data_files, split_files
+from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.rows import pad_rows
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.errors import UserError
+from paddletrainer.models import DecoderConfig
 from paddletrainer.recipes import base
 from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
 from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
@@ -57,15 +59,15 @@ def prepare(
     """Check the model's config and tokenize the data. It needs neither Paddle nor the weights."""
     config = base.read_config(source)
     base.check_run(config, source, args, lora)
-    encoder = SupervisedEncoder(
-        base.read_tokenizer(source, data.chat_template),
-        config.vocab_size,
-        within_positions("max_length", data.max_length, config),
-        data.src_length,
-        data.autoregressive,
-        data.data_encoding,
-    )
+    encoder = encoder_for(config, base.read_tokenizer(source, data.chat_template), data)
     return prepare_splits(config, encoder, lambda split: files_of(data, split), data.max_length, data, args)
+
+
+def encoder_for(config: DecoderConfig, tokenizer: Tokenizer | None, data: FinetuneDataArguments) -> SupervisedEncoder:
+    limit = within_positions("max_length", data.max_length, config)
+    return SupervisedEncoder(
+        tokenizer, config.vocab_size, limit, data.src_length, data.autoregressive, data.data_encoding
+    )
 
 
 def files_of(data: FinetuneDataArguments, split: str) -> list[Path]:

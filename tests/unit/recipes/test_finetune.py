@@ -168,6 +168,7 @@ BAD_INPUT = {
     "nothing to do": {"do_train": False},
     "lora is false": {"lora_path": "adapter"},
     "adapter_config.json": {"lora": True, "lora_path": "model"},
+    "--tokenizer_name_or_path": {"tokenizer_name_or_path": "./nowhere"},
     "chat_template is": {"chat_template": "nowhere"},
     "report_to": {"report_to": "abacus"},
     "the model's own folder": {"output_dir": "model"},
