@@ -55,7 +55,7 @@ class Logbook:
             totals.seconds += seconds
         self._progress.state.total_flos += flops
         self._timed_updates += 1
-        self._last_update = {"grad_norm": update.grad_norm} if update.losses else {}
+        self._last_update = {"grad_norm": update.grad_norm} if update.losses and not update.skipped else {}
         for index, rate in enumerate(learning_rates):
             self._last_update[f"learning_rate_{index}" if index else "learning_rate"] = rate
         figures = {"train_tokens_per_second": _per(window.tokens, seconds)} if window.tokens else {}

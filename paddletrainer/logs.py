@@ -13,17 +13,22 @@ _warned: set[str] = set()
 
 
 class _Terminal(logging.Handler):
-    """Writes above the progress bar, unless the application has set up logging of its own."""
+    """Writes above the progress bar, and passes the record on to the application's files and other handlers."""
 
     def emit(self, record: logging.LogRecord) -> None:
         is_first_process = os.environ.get("PADDLE_TRAINER_ID", "0") == "0"
-        if (is_first_process or record.levelno >= logging.ERROR) and not logging.getLogger().handlers:
+        if is_first_process or record.levelno >= logging.ERROR:
             prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
             tqdm.write(prefix + self.format(record), file=sys.stderr)
+        for handler in logging.getLogger().handlers:
+            # A plain stream handler, such as the one that Paddle installs, would print the message again.
+            if type(handler) is not logging.StreamHandler and record.levelno >= handler.level:
+                handler.handle(record)
 
 
 logger.addHandler(_Terminal())
 logger.setLevel(logging.INFO)
+logger.propagate = False
 
 
 def notice(text: str) -> None:

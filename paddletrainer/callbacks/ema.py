@@ -46,6 +46,8 @@ class EMACallback(TrainerCallback):
     def on_optimizer_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        if self._engine.skipped:
+            return
         weights = self._engine.master_weights()
         for name, average in self.averages.items():
             average.add_((weights[name].detach().astype(average.dtype) - average).scale_(1 - self.decay))

@@ -56,8 +56,6 @@ def build_optimizer(
         "apply_decay_param_fun": None if are_groups else lambda name: name not in undecayed,
         "grad_clip": SharedClip(args.max_grad_norm) if args.max_grad_norm > 0 else None,
     }
-    if (args.fp16 or args.bf16) and args.fp16_opt_level == "O2":
-        defaults["multi_precision"] = True
     return kind(**(defaults | keywords))
 
 
