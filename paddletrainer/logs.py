@@ -22,7 +22,8 @@ class _Terminal(logging.Handler):
             tqdm.write(prefix + self.format(record), file=sys.stderr)
         for handler in logging.getLogger().handlers:
             # A plain stream handler, such as the one that Paddle installs, would print the message again.
-            if type(handler) is not logging.StreamHandler and record.levelno >= handler.level:
+            repeats = type(handler) is logging.StreamHandler or handler in logger.handlers
+            if record.levelno >= handler.level and not repeats:
                 handler.handle(record)
 
 

@@ -1,0 +1,27 @@
+site_name: paddletrainer
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - Moving from PaddleNLP: migrating.md
+  - Arguments: arguments.md
+  - The Trainer:
+      - Your own model: own-model.md
+      - Callbacks: callbacks.md
+      - The life of a gradient: gradients.md
+      - Mixed precision: precision.md
+      - Parallel layouts: parallel.md
+      - Checkpoints: checkpoints.md
+      - Tracking: tracking.md
+  - Language models:
+      - Models: models.md
+      - Fine-tuning and DPO: recipes.md
+      - Data: data.md
+      - Pretraining: pretraining.md
+      - Check: check.md
+      - Generate and export: commands.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+  - Limits: limits.md
