@@ -9,6 +9,7 @@ from paddletrainer.distributed.topology import Topology
 from paddletrainer.models import shapes
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.decoder import Context, DecoderLayer, Embedding, Norm
+from paddletrainer.models.outputs import backward_once
 from paddletrainer.models.precision import Dtypes, cast, wide_dtype
 from paddletrainer.models.region import Region
 from paddletrainer.models.tokens import Tokens
@@ -24,7 +25,7 @@ class Backbone(paddle.nn.Layer):
 
     def __init__(self, config: DecoderConfig, topology: Topology, region: Region, dtype: paddle.dtype) -> None:
         super().__init__()
-        self.config, self.region = config, region
+        self.config, self.region, self.dropout = config, region, config.embedding_dropout
         self.stage_count = topology.pipeline.size * topology.layout.virtual_stages
         self.stages = range(topology.pipeline.rank, self.stage_count, topology.pipeline.size)
         if 0 in self.stages:
@@ -52,14 +53,13 @@ class Backbone(paddle.nn.Layer):
         context = Context(tokens.samples, self._rotation(tokens.positions, dtypes), dtypes, cache)
         for index in shapes.stage_layers(self.config, stage, self.stage_count):
             hidden = self.layers[str(index)](hidden, context)
-        return cast(self.norm(hidden), dtypes.products) if stage == self.stage_count - 1 else hidden
+        return backward_once(cast(self.norm(hidden), dtypes.products)) if stage == self.stage_count - 1 else hidden
 
     def _embed(self, tokens: Tokens, dtypes: Dtypes) -> paddle.Tensor:
         hidden = self.embed_tokens(tokens.ids, dtypes.stream)
         if self.config.rope is None:
             hidden = hidden + self.embed_positions(tokens.positions, dtypes.stream)
-        rate = self.config.embedding_dropout * self.training
-        return self.region.dropout(hidden, rate, is_split=self.region.sequence_parallel)
+        return self.region.dropout(hidden, self.dropout * self.training, is_split=self.region.sequence_parallel)
 
     def _rotation(self, positions: np.ndarray, dtypes: Dtypes) -> tuple[paddle.Tensor, paddle.Tensor] | None:
         if self.config.rope is None:

@@ -113,6 +113,12 @@ class CausalLM(paddle.nn.Layer):
         """Continue each prompt. `settings` are those of `generation.Decoding`. Returns the new ids and their scores."""
         return generation.generate(self, input_ids, attention_mask, **settings)
 
+    def disable_dropout(self) -> None:
+        """Drop nothing in training either, in the model and in the adapter that it has now. The config stays."""
+        for layer in self.sublayers():
+            if hasattr(layer, "dropout"):
+                layer.dropout = 0.0
+
     @property
     def dtype(self) -> paddle.dtype:
         """That of the parameters."""

@@ -17,7 +17,7 @@ from paddletrainer.models.precision import cast, wide_dtype, widened
 __all__ = ["Targets", "accuracy", "mean_loss", "token_losses"]
 
 #: The most logits in a chunk, by whether it lies on a CPU.
-LOGITS_AT_ONCE = {True: 2**24, False: 2**27}
+LOGITS_AT_ONCE = {True: 2**25, False: 2**27}
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Targets:
 
 def mean_loss(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> paddle.Tensor:
     """The mean over the tokens. Its gradients are found along with it, so the logits are computed once."""
-    return _CrossEntropy.apply(hidden, cast(weight, hidden.dtype), targets, True, paddle.is_grad_enabled())
+    return _MeanLoss.apply(hidden, cast(weight, hidden.dtype), targets, paddle.is_grad_enabled())
 
 
 def token_losses(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> paddle.Tensor:
     """Each token's loss. The backward pass computes the logits again, since only then is each token's weight known."""
-    return _CrossEntropy.apply(hidden, cast(weight, hidden.dtype), targets, False, False)
+    return _TokenLosses.apply(hidden, cast(weight, hidden.dtype), targets)
 
 
 @paddle.no_grad()
@@ -67,28 +67,34 @@ def accuracy(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> 
     return paddle.concat(hits).astype("float64").mean()
 
 
-class _CrossEntropy(paddle.autograd.PyLayer):
+class _MeanLoss(paddle.autograd.PyLayer):
     @staticmethod
     def forward(
-        ctx: Any, hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets, mean: bool, ahead: bool
+        ctx: Any, hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets, trains: bool
     ) -> paddle.Tensor:
+        wanted = trains and not hidden.stop_gradient, trains and not weight.stop_gradient
+        losses, ctx.sums = _sweep(hidden, weight, targets, wanted)
+        ctx.count, ctx.dtype = len(targets.labels), hidden.dtype
+        return losses.mean()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        factor = upstream / ctx.count
+        return tuple(None if total is None else cast(_scale_(total, factor), ctx.dtype) for total in ctx.sums)
+
+
+class _TokenLosses(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> paddle.Tensor:
         ctx.save_for_backward(hidden, weight)
-        ctx.targets, ctx.mean = targets, mean
-        ctx.wanted = not hidden.stop_gradient, not weight.stop_gradient
-        losses, gradients = _sweep(hidden, weight, targets, ctx.wanted if ahead else (False, False))
-        ctx.found_ahead = gradients if ahead else None
-        return losses.mean() if mean else losses
+        ctx.targets, ctx.wanted = targets, (not hidden.stop_gradient, not weight.stop_gradient)
+        return _sweep(hidden, weight, targets, wanted=(False, False))[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         hidden, weight = ctx.saved_tensor()
-        gradients, ctx.found_ahead = ctx.found_ahead, None
-        if gradients is None:
-            _, gradients = _sweep(hidden, weight, ctx.targets, ctx.wanted, None if ctx.mean else upstream)
-        if ctx.mean:
-            factor = upstream / len(ctx.targets.labels)
-            gradients = [None if total is None else _scale_(total, factor) for total in gradients]
-        return tuple(None if gradient is None else cast(gradient, hidden.dtype) for gradient in gradients)
+        _, sums = _sweep(hidden, weight, ctx.targets, ctx.wanted, upstream)
+        return tuple(None if total is None else cast(total, hidden.dtype) for total in sums)
 
 
 def _sweep(
@@ -108,9 +114,7 @@ def _sweep(
             for_hidden.append(widened(errors @ weight))
         if wanted[1]:
             states = states if factors is None else cast(widened(states) * factors[chunk].unsqueeze(1), states.dtype)
-            part = widened(paddle.matmul(errors, states, transpose_x=True))
-            for_weight = part if for_weight is None else for_weight.add_(part)
-            del part
+            for_weight = _add_product(for_weight, errors, states)
         del errors
     joined = paddle.concat(for_hidden) if for_hidden else None
     if joined is not None and factors is not None:
@@ -134,6 +138,14 @@ def _loss_and_errors(
     errors = probabilities.flatten()
     errors.scatter_(places, paddle.gather(errors, places) - is_mine)
     return log_sums - label_logits, cast(errors.reshape(logits.shape), states.dtype)
+
+
+def _add_product(total: paddle.Tensor | None, errors: paddle.Tensor, states: paddle.Tensor) -> paddle.Tensor:
+    """`total + errors.T @ states`, in place, and where the dtypes allow without a second tensor of that size."""
+    if total is not None and total.dtype == errors.dtype:
+        return total.addmm_(errors.T, states)
+    part = widened(paddle.matmul(errors, states, transpose_x=True))
+    return part if total is None else total.add_(part)
 
 
 def _scale_(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:

@@ -7,13 +7,14 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from paddletrainer.distributed import rng
+from paddletrainer.distributed import rng, topology
 from paddletrainer.distributed.shard import Box
 from paddletrainer.models import kernels
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.linear import Linear
 from paddletrainer.models.parameters import SlicedLayer
 from paddletrainer.models.precision import Dtypes, cast
+from paddletrainer.models.product import Remake
 from paddletrainer.models.region import Region
 from paddletrainer.models.shapes import projections
 from paddletrainer.models.tokens import Samples
@@ -42,6 +43,8 @@ class DecoderLayer(paddle.nn.Layer):
         path = f"model.layers.{index}"
         self.region, self.dropout = region, config.residual_dropout
         self.enable_recompute = False
+        # Sharding stage 3 has a layer's weights at hand only while that layer runs.
+        self.weights_stay = topology.current().layout.sharding_stage < 3
         self.input_layernorm = Norm(f"{path}.input_layernorm", config, region, dtype)
         self.self_attn = Attention(path, config, index, region, dtype)
         self.post_attention_layernorm = Norm(f"{path}.post_attention_layernorm", config, region, dtype)
@@ -53,9 +56,14 @@ class DecoderLayer(paddle.nn.Layer):
         return self._run(hidden, context)
 
     def _run(self, hidden: paddle.Tensor, context: Context) -> paddle.Tensor:
-        products = context.dtypes.products
-        hidden = self._add(hidden, self.self_attn(cast(self.input_layernorm(hidden), products), context))
-        return self._add(hidden, self.mlp(cast(self.post_attention_layernorm(hidden), products)))
+        hidden = self._add(hidden, self.self_attn(*self._normed(self.input_layernorm, hidden, context), context))
+        return self._add(hidden, self.mlp(*self._normed(self.post_attention_layernorm, hidden, context)))
+
+    def _normed(self, norm: "Norm", hidden: paddle.Tensor, context: Context) -> tuple[paddle.Tensor, Remake | None]:
+        """A branch's input, and how to make it again. The norm keeps `hidden` anyway, for its own gradient."""
+        dtype, kept = context.dtypes.products, hidden.detach()
+        remake = (lambda: cast(norm.forward(kept), dtype)) if self.weights_stay else None
+        return cast(norm(hidden), dtype), remake
 
     def _add(self, hidden: paddle.Tensor, branch: paddle.Tensor) -> paddle.Tensor:
         branch = self.region.dropout(branch, self.dropout * self.training, is_split=self.region.sequence_parallel)
@@ -75,8 +83,9 @@ class Attention(paddle.nn.Layer):
             self.k_norm = Norm(f"{path}.self_attn.k_norm", config, region, dtype, per_head=True)
         self.o_proj = Linear(path, projections(config)["output"], region, dtype, leaves=True)
 
-    def forward(self, x: paddle.Tensor, context: Context) -> paddle.Tensor:
-        q, k, v = paddle.split(self.qkv_proj(x).reshape([-1, sum(self.heads), self.head_dim]), self.heads, axis=1)
+    def forward(self, x: paddle.Tensor, remake: Remake | None, context: Context) -> paddle.Tensor:
+        heads = self.qkv_proj(x, remake).reshape([-1, sum(self.heads), self.head_dim])
+        q, k, v = paddle.split(heads, self.heads, axis=1)
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if context.rotation:
@@ -98,10 +107,9 @@ class MLP(paddle.nn.Layer):
         self.up_proj = Linear(path, projections(config)["up"], region, dtype, leaves=False)
         self.down_proj = Linear(path, projections(config)["down"], region, dtype, leaves=True)
 
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        up = self.up_proj(x)
-        # The activation keeps its input for its own gradient, so its output need not be kept as well.
-        kept = up.detach()
+    def forward(self, x: paddle.Tensor, remake: Remake | None) -> paddle.Tensor:
+        up = self.up_proj(x, remake)
+        kept = up.detach()  # by the activation, for its own gradient
         return self.down_proj(self._activate(up), lambda: self._activate(kept))
 
     def _activate(self, up: paddle.Tensor) -> paddle.Tensor:

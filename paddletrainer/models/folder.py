@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from paddletrainer import logs, tensorfile
+from paddletrainer.checkpoint import reader
 from paddletrainer.errors import UserError
 from paddletrainer.jsonfile import read_json, write_json
 from paddletrainer.models import families, shapes
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.paddlenlp_layout import unfused
+from paddletrainer.tensorfile import Spec
 from paddletrainer.tensormaps import LazyTensors, listed, open_tensors
 
 __all__ = ["read_config", "read_weights", "write_config", "write_model"]
@@ -39,6 +41,8 @@ def read_weights(folder: str | os.PathLike[str], config: DecoderConfig) -> Mappi
 
     They are read on demand, in the dtype in which they are stored, and are read-only.
     """
+    if reader.is_checkpoint(folder):
+        return _read_checkpoint(Path(folder), config)
     path = _weights_file(Path(folder))
     stored, by_paddle = open_tensors(path)
     family = families.FAMILIES[config.model_type]
@@ -53,7 +57,7 @@ def read_weights(folder: str | os.PathLike[str], config: DecoderConfig) -> Mappi
     transposed = {f"{part}.weight" for part in shapes.projection_shapes(config) if naming.transposed}
     transposed |= {shapes.HEAD} if by_paddle else set()
     weights = LazyTensors(expected, lambda name: stored[places[name]].T if name in transposed else stored[places[name]])
-    _check_shapes(path, weights, expected)
+    _check_specs(path, {name: Spec(array.shape, array.dtype) for name, array in weights.items()}, expected)
     return weights
 
 
@@ -83,8 +87,7 @@ def write_model(
     transposed = {f"{part}.weight" for part in shapes.projection_shapes(config) if naming.transposed}
     names = {naming.stored(name): name for name in expected}
     specs = {
-        stored: tensorfile.Spec(expected[name][:: -1 if name in transposed else 1], host_dtype)
-        for stored, name in names.items()
+        stored: Spec(expected[name][:: -1 if name in transposed else 1], host_dtype) for stored, name in names.items()
     }
 
     def fetch(stored: str) -> np.ndarray:
@@ -95,6 +98,13 @@ def write_model(
     with tensorfile.replacing(Path(folder) / _WEIGHT_FILES[0]) as file:
         tensorfile.write(file, specs, fetch, {"format": "pt"})
     write_config(folder, config, "bfloat16" if host_dtype == np.uint16 else host_dtype.name)
+
+
+def _read_checkpoint(folder: Path, config: DecoderConfig) -> Mapping[str, np.ndarray]:
+    stored, expected = reader.read_weights(folder), shapes.whole_shapes(config)
+    _check_names(folder, {name: name for name in expected}, stored, config)
+    _check_specs(folder, stored.specs, expected)
+    return stored
 
 
 def _weights_file(folder: Path) -> Path:
@@ -130,13 +140,9 @@ def _check_names(
             logs.warn_once(f"{path} has a {shapes.HEAD} of its own, which is not used: tie_word_embeddings is true.")
 
 
-def _check_shapes(path: Path, weights: Mapping[str, np.ndarray], expected: Mapping[str, tuple[int, ...]]) -> None:
-    found = {name: (array.shape, array.dtype) for name, array in weights.items()}
-    if wrong := [
-        f"{name} is {list(found[name][0])}, not {list(shape)}"
-        for name, shape in expected.items()
-        if found[name][0] != shape
-    ]:
-        raise UserError(f"{path} does not fit the model's config: {listed(wrong, 4)}.")
-    if whole_numbers := [name for name, (_, dtype) in found.items() if dtype.kind != "f" and dtype != np.uint16]:
-        raise UserError(f"{path} holds {listed(whole_numbers)} as integers. Use weights that are not quantized.")
+def _check_specs(path: Path, found: Mapping[str, Spec], expected: Mapping[str, tuple[int, ...]]) -> None:
+    if wrong := [name for name, shape in expected.items() if found[name].shape != shape]:
+        differences = (f"{name} is {list(found[name].shape)}, not {list(expected[name])}" for name in wrong)
+        raise UserError(f"{path} does not fit the model's config: {listed(differences, 4)}.")
+    if integers := [name for name, (_, dtype) in found.items() if dtype.kind != "f" and dtype != np.uint16]:
+        raise UserError(f"{path} holds {listed(integers)} as integers. Use weights that are not quantized.")

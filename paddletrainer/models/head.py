@@ -10,6 +10,7 @@ import paddle.nn.functional as F
 from paddletrainer.distributed.shard import Box
 from paddletrainer.models import cross_entropy, shapes
 from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.outputs import backward_once
 from paddletrainer.models.parameters import SlicedLayer
 from paddletrainer.models.precision import cast, wide_dtype, widened
 from paddletrainer.models.region import Region
@@ -48,7 +49,9 @@ class Head(SlicedLayer):
             self.weight.is_firstly_shared = False  # The first pipeline stage owns it.
 
     def forward(self, hidden: paddle.Tensor, tokens: Tokens, wanted: Wanted) -> paddle.Tensor:
-        hidden = self.region.enter(hidden)
+        return backward_once(self._compute(self.region.enter(hidden), tokens, wanted))
+
+    def _compute(self, hidden: paddle.Tensor, tokens: Tokens, wanted: Wanted) -> paddle.Tensor:
         if wanted is Wanted.LOGITS:
             return self._logits(_padded(hidden, tokens)).reshape([*tokens.shape, self.vocab_size])
         if wanted is Wanted.NEXT_LOGITS:

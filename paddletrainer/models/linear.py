@@ -9,7 +9,7 @@ import paddle.nn.functional as F
 from paddletrainer.distributed.shard import Box
 from paddletrainer.models.adapter import LoRAConfig
 from paddletrainer.models.parameters import SlicedLayer
-from paddletrainer.models.precision import cast
+from paddletrainer.models.precision import cast, wide_dtype
 from paddletrainer.models.product import Remake, product
 from paddletrainer.models.region import Region
 from paddletrainer.models.shapes import Projection
@@ -29,13 +29,14 @@ class Linear(SlicedLayer):
         self.parts = {f"{layer}.{part}": sections for part, sections in projection.parts.items()}
         self.lora: LoRAConfig | None = None
         self.adapted: list[str] = []
-        self.adapter_is_on = False
+        self.adapter_is_on, self.dropout = False, 0.0
         self.hold("weight", self._rows("weight") if leaves else self._columns("weight", (self.inputs,), self.parts))
         if projection.bias:
             self.hold("bias", self._columns("bias", (), self.parts))
 
     def forward(self, x: paddle.Tensor, remake: Remake | None = None) -> paddle.Tensor:
-        x = x if self.leaves else self.region.enter(x)
+        if not self.leaves:
+            x, remake = self.region.enter(x), remake and self._entering(remake)
         y = product(x, self.weight, remake)
         if self.adapter_is_on:
             y = y + self._low_rank(x, remake)
@@ -49,7 +50,7 @@ class Linear(SlicedLayer):
         self.adapted = [part for part in self.parts if part in targets]
         if not self.adapted:
             return
-        self.lora, self.adapter_is_on = lora, True
+        self.lora, self.adapter_is_on, self.dropout = lora, True, lora.lora_dropout
         rows = self.region.share(self.inputs) if self.leaves else range(self.inputs)
         a = [Box.along(f"{part}.lora_A", (self.inputs, lora.r), 0, rows.start, len(rows)) for part in self.adapted]
         self.hold("lora_A", [replace(box, local_offset=(0, index * lora.r)) for index, box in enumerate(a)])
@@ -63,18 +64,19 @@ class Linear(SlicedLayer):
     @paddle.no_grad()
     def merge(self) -> None:
         """Add the adapter to the weight, and remove it."""
-        assert self.lora is not None
-        wide = paddle.float64 if self.weight.dtype == paddle.float64 else paddle.float32
+        wide = wide_dtype(self.weight.dtype)
         a, b = self._factors(wide)
         self.weight.copy_(cast(cast(self.weight, wide) + a @ b, self.weight.dtype), True)
         for name in [name for name in self.boxes if name not in ("weight", "bias")]:
             self.drop(name)
         self.lora, self.adapted, self.adapter_is_on = None, [], False
 
+    def _entering(self, remake: Remake) -> Remake:
+        return lambda: self.region.enter(remake())
+
     def _low_rank(self, x: paddle.Tensor, remake: Remake | None) -> paddle.Tensor:
-        assert self.lora is not None
-        if self.training and self.lora.lora_dropout:
-            x, remake = self.region.dropout(x, self.lora.lora_dropout, is_split=self.leaves), None
+        if self.training and self.dropout:
+            x, remake = self.region.dropout(x, self.dropout, is_split=self.leaves), None
         a, b = self._factors(x.dtype)
         return product(product(x, a, remake), b)
 

@@ -23,6 +23,7 @@ __all__ = ["LoRAConfig", "attach", "disabled", "load", "merge"]
 def attach(model: CausalLM, config: LoRAConfig | None = None) -> CausalLM:
     """Freeze the model and give it a new adapter, which leaves its results as they are until it is trained."""
     config = config or LoRAConfig()
+    _check_adaptable(model)
     sizes = shapes.projection_shapes(model.config)
     if config.pissa and config.r > (most := min(min(sizes[path]) for path in config.targets(model.config))):
         raise UserError(f"The rank is {config.r}, but pissa finds only {most} singular vectors. Use at most {most}.")
@@ -38,6 +39,7 @@ def attach(model: CausalLM, config: LoRAConfig | None = None) -> CausalLM:
 
 def load(model: CausalLM, name_or_folder: str | os.PathLike[str], lora_plus_scale: float | None = None) -> CausalLM:
     """Freeze the model and give it a stored adapter, of peft or of PaddleNLP, which can be trained further."""
+    _check_adaptable(model)
     adapter = read_adapter(name_or_folder, model.config)
     _add_zeros(model, replace(adapter.config, lora_plus_scale=lora_plus_scale or adapter.config.lora_plus_scale))
     model.load_weights(adapter.tensors)
@@ -75,11 +77,14 @@ def _adapted(model: CausalLM) -> list[Linear]:
     return [layer for layer in model.sublayers() if isinstance(layer, Linear) and layer.lora]
 
 
-def _add_zeros(model: CausalLM, config: LoRAConfig) -> None:
+def _check_adaptable(model: CausalLM) -> None:
     if not isinstance(model, CausalLM):
         raise UserError(f"LoRA needs a model of AutoModelForCausalLM, but this is a {type(model).__name__}.")
     if model.lora_config is not None:
         raise UserError("The model already has an adapter. Merge that one first, with lora.merge.")
+
+
+def _add_zeros(model: CausalLM, config: LoRAConfig) -> None:
     targets = set(config.targets(model.config))
     for parameter in model.parameters():
         parameter.stop_gradient = True

@@ -1,11 +1,14 @@
 """What a call of the model returns."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import paddle
 
-__all__ = ["Logits", "Loss", "LossAndLogits", "SampleScores"]
+from paddletrainer.errors import UserError
+
+__all__ = ["Logits", "Loss", "LossAndLogits", "SampleScores", "backward_once"]
 
 
 class Logits(NamedTuple):
@@ -55,3 +58,19 @@ class LossAndLogits(tuple):
 
     def __repr__(self) -> str:
         return f"LossAndLogits(loss={self.loss!r}, logits=...)"
+
+
+def backward_once(x: paddle.Tensor) -> paddle.Tensor:
+    """Make a second backward pass through `x` an error. Paddle crashes when one reaches a hand-written layer."""
+    passes = itertools.count()
+
+    def check(_: paddle.Tensor) -> None:
+        if next(passes):
+            raise UserError(
+                "The model's graph allows one backward pass, even with retain_graph. "
+                "Add the losses up and call backward once, or call the model again."
+            )
+
+    if not x.stop_gradient:
+        x.register_hook(check)
+    return x

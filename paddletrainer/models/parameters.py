@@ -1,5 +1,6 @@
 """Parameters that are slices of whole tensors: making them, filling them, and putting the whole ones together."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -25,7 +26,8 @@ class SlicedLayer(paddle.nn.Layer):
     def hold(self, name: str, boxes: Sequence[Box]) -> None:
         """Add a parameter of zeros that is made of these blocks."""
         zeros = paddle.nn.initializer.Constant(0.0)
-        parameter = self.create_parameter(local_shape(boxes), dtype=self.parameter_dtype, default_initializer=zeros)
+        with _first_home():
+            parameter = self.create_parameter(local_shape(boxes), dtype=self.parameter_dtype, default_initializer=zeros)
         # Fleet's mark, which its own tools and users' code look for.
         parameter.is_distributed = not all(box.is_whole for box in boxes)
         self.add_parameter(name, parameter)
@@ -67,3 +69,10 @@ def gather(parameter: paddle.Tensor, boxes: Sequence[Box], group: Group) -> dict
 def shared_seed() -> int:
     """A draw from Paddle's generator on the first process, given to all."""
     return topology.current().world.broadcast_object(paddle.randint(0, 2**31 - 1).item())
+
+
+def _first_home() -> contextlib.AbstractContextManager[None]:
+    """Under sharding stage 3, parameters wait in host memory until the Trainer moves this rank's slices over."""
+    if topology.current().layout.sharding_stage == 3:
+        return paddle.base.framework._dygraph_place_guard(paddle.CPUPlace())
+    return contextlib.nullcontext()

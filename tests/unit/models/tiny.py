@@ -1,5 +1,6 @@
 """The reference models, and small batches for them."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -15,6 +16,20 @@ FAMILIES = ["llama", "llama3-tied", "qwen2", "qwen3", "mistral", "gpt2"]
 
 def load(family="llama", **keywords):
     return AutoModelForCausalLM.from_pretrained(REFERENCE / family, **keywords)
+
+
+#: For tests that leave the model as it is.
+cached = functools.cache(load)
+
+
+def disturb(model):
+    """Moves what is trainable, as training would."""
+    draw = np.random.default_rng(0)
+    for parameter in model.parameters():
+        if not parameter.stop_gradient:
+            values = parameter.numpy()
+            parameter.set_value(values + draw.normal(0, 0.05, values.shape).astype(values.dtype))
+    return model
 
 
 def forward(family="llama", file="forward"):

@@ -1,0 +1,82 @@
+"""Runs the benchmarks, one after another. The machine should be idle. docs/performance.md explains the method."""
+
+import argparse
+import platform
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from paddletrainer import runtime
+from paddletrainer.errors import UserError
+from paddletrainer.models import hub
+from tests.benchmarks import long_rows, peers, scaling, training, workloads
+
+ROOT = Path(__file__).parents[2]
+# Modules with a `main()`, each run in a process of its own.
+SCRIPTS = ["step_overhead", "layout_memory", "checkpoints"]
+JOBS = [*training.TITLES, "long_rows", "scaling", *SCRIPTS]
+
+
+def parse():
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--peers", nargs="*", choices=list(peers.VARIABLES), default=list(peers.VARIABLES))
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, of which the median counts")
+    parser.add_argument("--steps", type=int, default=8, help="updates in a run, of which the first is warm-up")
+    parser.add_argument("--model", default=workloads.MODEL, help="a folder of SmolLM2-135M, in place of the hub's")
+    parser.add_argument(
+        "--data", type=Path, default=ROOT.parent / "shared/data/gsm8k", help="a folder with GSM8K as train.json"
+    )
+    options = parser.parse_args()
+    if options.repeats < 1 or options.steps < 2:
+        parser.error("--repeats must be at least 1, and --steps at least 2")
+    if {*options.jobs} & {*training.TITLES, "scaling"} and not (options.data / "train.json").is_file():
+        parser.error(f"{options.data} holds no train.json. Give --data; docs/performance.md says how to make it.")
+    return options
+
+
+def cpu_name():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def gpu_name():
+    """Asked in another process, so that this one stays small and leaves the card alone."""
+    code = "import paddle; cuda = paddle.device.cuda; print(cuda.get_device_name() if cuda.device_count() else '')"
+    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.strip()
+
+
+def run(job, options, devices):
+    if job in training.TITLES:
+        for device in devices:
+            training.compare(job, options, device)
+    elif job == "long_rows":
+        long_rows.main(options.model)
+    elif job == "scaling":
+        scaling.main(options)
+    else:
+        print(flush=True)
+        subprocess.run([sys.executable, "-m", f"tests.benchmarks.{job}"], check=True, cwd=ROOT)
+
+
+def main():
+    options, gpu = parse(), gpu_name()
+    devices = ["cpu", "gpu"] if gpu else ["cpu"]
+    if {*options.jobs} - {*SCRIPTS}:
+        options.model = hub.resolve(options.model)
+    wanted = options.peers if {*options.jobs} & {*training.TITLES, "checkpoints"} else []
+    options.peers = {peer: peers.python_of(peer, devices[-1]) for peer in wanted}
+    print(f"{cpu_name()}, {runtime.usable_cores()} cores{gpu and ', ' + gpu}. Medians of {options.repeats} runs.")
+    for job in options.jobs:
+        started = time.perf_counter()
+        run(job, options, devices)
+        print(f"  ({job} took {time.perf_counter() - started:.0f} s)", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(str(error))

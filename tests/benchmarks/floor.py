@@ -1,0 +1,38 @@
+"""The time that a job's matrix products alone take here: the projections and the head, forward and backward."""
+
+import json
+import sys
+import time
+
+from paddletrainer import runtime
+from paddletrainer.models import AutoConfig, shapes
+
+TRIES = 5
+
+
+def product_seconds(paddle, rows, inputs, outputs, trains_weight):
+    x, weight, gradient = (paddle.ones(shape) for shape in ([rows, inputs], [inputs, outputs], [rows, outputs]))
+    times = []
+    for _ in range(TRIES):
+        started = time.perf_counter()
+        paddle.matmul(x, weight)
+        paddle.matmul(gradient, weight, transpose_y=True)
+        if trains_weight:
+            paddle.matmul(x, gradient, transpose_x=True)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def update_seconds(model, tokens, labels, trains_weights):
+    runtime.select_device("cpu")
+    paddle, config = runtime.load_paddle(), AutoConfig.from_pretrained(model)
+    layer = sum(
+        product_seconds(paddle, tokens, each.inputs, sum(map(sum, each.parts.values())), trains_weights)
+        for each in shapes.projections(config).values()
+    )
+    head = product_seconds(paddle, labels, config.hidden_size, config.vocab_size, trains_weights)
+    return config.num_hidden_layers * layer + head
+
+
+if __name__ == "__main__":
+    print(update_seconds(*json.loads(sys.argv[1])))

@@ -1,0 +1,124 @@
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paddletrainer import runtime
+from paddletrainer.distributed.group import Group
+from paddletrainer.models import kernels
+from paddletrainer.models.kernels import cpu, fused, plain, trial
+from paddletrainer.models.kernels.cpu import blocks
+from paddletrainer.models.product import product
+from paddletrainer.models.tokens import Samples
+from tests.unit.models import tiny
+
+has_gpu = pytest.mark.skipif(not paddle.device.cuda.device_count(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    before = paddle.get_device()
+    paddle.set_device("cpu")
+    yield
+    paddle.set_device(before)
+
+
+def results(function, *shapes, frozen=()):
+    """The output, and the gradients of the inputs that are not frozen."""
+    draw = np.random.default_rng(0)
+    inputs = [paddle.to_tensor(draw.normal(size=s), stop_gradient=i in frozen) for i, s in enumerate(shapes)]
+    output = function(*inputs)
+    output.backward(paddle.to_tensor(draw.normal(size=tuple(output.shape))))
+    return {"output": output.numpy()} | {i: x.grad.numpy() for i, x in enumerate(inputs) if i not in frozen}
+
+
+@pytest.mark.parametrize("dtype", [paddle.float32, paddle.float64])
+@pytest.mark.parametrize("name", list(fused.DTYPES))
+def test_cpu_kernels_agree_with_the_plain_ones(name, dtype, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 1000)
+    assert trial.disagreement(name, getattr(cpu, name), dtype, head_dim=8) is None
+
+
+@given(
+    lengths=st.lists(st.sampled_from([1, 2, 63, 64, 65, 150]), min_size=1, max_size=4),
+    window=st.sampled_from([None, 1, 2, 33, 64, 65, 100, 500]),
+    heads=st.sampled_from([(1, 1), (3, 1), (4, 2)]),
+)
+def test_attention_and_its_gradients(lengths, window, heads):
+    shapes = [(sum(lengths), count, 4) for count in (*heads, heads[1])]
+    found, expected = (
+        results(lambda *qkv, kind=kind: kind.attend(*qkv, Samples(lengths), window, 0.0), *shapes)
+        for kind in (cpu, plain)
+    )
+    tiny.assert_close(found, expected, 1e-11)
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (1,)])
+def test_products_and_norms_give_the_gradients_that_are_wanted(frozen):
+    expected = results(paddle.matmul, (5, 3), (3, 4), frozen=frozen)
+    tiny.assert_close(results(product, (5, 3), (3, 4), frozen=frozen), expected, 1e-12)
+    tiny.assert_close(results(lambda x, w: product(x, w, x.detach), (5, 3), (3, 4), frozen=frozen), expected, 1e-12)
+    norms = (
+        results(lambda *xw, kind=kind: kind.rms_norm(*xw, 0.1), (5, 3), (3,), frozen=frozen) for kind in (cpu, plain)
+    )
+    tiny.assert_close(*norms, 1e-12)
+
+
+@pytest.mark.parametrize("kind", [cpu, plain])
+def test_softmax_of_extreme_logits(kind):
+    probabilities, log_sums = kind.softmax(paddle.to_tensor([[1000.0, 1000.0], [0.0, -1000.0]]))
+    tiny.assert_close(probabilities.numpy(), [[0.5, 0.5], [1, 0]])
+    tiny.assert_close(log_sums.numpy(), [1000 + np.log(2), 0])
+
+
+def test_swiglu_has_a_finite_gradient_far_from_zero():
+    x = paddle.to_tensor([[-200.0, 200.0, 2.0, 3.0]], stop_gradient=False)
+    cpu.swiglu(x).sum().backward()
+    tiny.assert_close(x.grad.numpy(), [[0, 3, 0, 200]])
+
+
+def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 64)
+
+    def run(threads):
+        monkeypatch.setattr(runtime, "cpu_threads", lambda: threads)
+        model = tiny.load("qwen3")
+        return tiny.gradients(model, model(**tiny.pad(tiny.rows()[:4]))[0])
+
+    tiny.assert_close(run(3), run(1), 0)
+
+
+def test_flash_attention_is_told_what_each_query_sees(monkeypatch):
+    def as_documented(q, k, v, first_blind, dropout, causal):
+        queries = paddle.arange(q.shape[1], dtype="int32").unsqueeze(1)
+        mask = (queries >= queries.T) & (queries < first_blind.reshape([1, -1]))
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+        return paddle.nn.functional.scaled_dot_product_attention(q, k, v, mask[None, None])
+
+    monkeypatch.setattr(paddle.nn.functional, "flashmask_attention", as_documented)
+    assert trial.disagreement("attend", fused.attend, paddle.float32, head_dim=8) is None
+
+
+def test_a_fused_kernel_is_used_only_if_it_agrees(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "_passed", {})
+    monkeypatch.setattr(kernels, "_tried_head_dims", set())
+    monkeypatch.setattr(fused, "DTYPES", dict.fromkeys(["swiglu", "rotate", "rms_norm"], (paddle.float32,)))
+    monkeypatch.setattr(fused, "rotate", lambda x, cos, sin: plain.rotate(x, cos, -sin))
+    kernels.try_fused(8, Group())
+    assert {name: passed for (name, _), passed in kernels._passed.items()} == {
+        "swiglu": True,
+        "rotate": False,
+        "rms_norm": False,
+    }
+    assert "rotate in paddle.float32 is not used, as its results are off" in caplog.text
+    assert "rms_norm in paddle.float32 is not used, as it raised" in caplog.text
+
+
+@has_gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, dtype) for name, dtypes in fused.DTYPES.items() for dtype in dtypes]
+)
+def test_fused_kernels_agree_with_the_plain_ones(name, dtype):
+    paddle.set_device("gpu")
+    assert trial.disagreement(name, getattr(fused, name), dtype, head_dim=64) is None
