@@ -86,7 +86,7 @@ class Checkpoints:
         self._source = None
         with self._holding_output():
             target = self._output_dir / f"checkpoint-{state.global_step}"
-            save = Save(target, self._world, args.save_total_limit, state.best_model_checkpoint)
+            save = Save(target, engine, args.save_total_limit, state.best_model_checkpoint)
             try:
                 with self._staging(save):
                     yield save.folder

@@ -1,6 +1,7 @@
 """The saved model: whole, as one process would write it, and never half there."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from paddletrainer.checkpoint.pieces import StoredTensors
 from paddletrainer.checkpoint.transfer import Collector
 from paddletrainer.engine import Engine
 
-__all__ = ["save_model", "write_companions", "write_config"]
+__all__ = ["save_model", "write_adapter", "write_companions", "write_config"]
 
 
 def save_model(folder: Path, engine: Engine, args: TrainingArguments, tokenizer: Any, state_dict: Any) -> None:
@@ -48,6 +49,13 @@ def write_config(folder: Path, model: Any) -> None:
         model.save_config(str(folder))
     elif hasattr(getattr(model, "config", None), "save_pretrained"):
         model.config.save_pretrained(str(folder))
+
+
+def write_adapter(folder: Path, model: Any, files: Iterable[str]) -> None:
+    """An adapter is small, so a checkpoint holds it whole too, for peft. This reads only the ranks' `files`."""
+    if getattr(model, "lora_config", None) and hasattr(model, "save_config"):
+        stored = StoredTensors.open(folder / name for name in files if name.startswith(f"{names.WEIGHTS}-"))
+        model.save_pretrained(str(folder), state_dict=stored)
 
 
 def _write_pieces(folder: Path, engine: Engine, state_dict: Any) -> None:

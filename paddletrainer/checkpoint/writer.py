@@ -5,11 +5,11 @@ import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from paddletrainer.checkpoint import folders
+from paddletrainer.checkpoint import folders, model
 from paddletrainer.checkpoint.agreement import together, writing
 from paddletrainer.checkpoint.manifest import Manifest, flush, seal
 from paddletrainer.checkpoint.snapshot import Snapshot
-from paddletrainer.distributed.group import Group
+from paddletrainer.engine import Engine
 
 __all__ = ["Save"]
 
@@ -23,9 +23,10 @@ class Save:
     background the last to do so commits.
     """
 
-    def __init__(self, target: Path, world: Group, limit: int | None, best: str | None) -> None:
-        self.target, self._world, self._limit, self._best = target, world, limit, best
-        self._workspace = target.with_name(world.broadcast_object(folders.workspace_name()))
+    def __init__(self, target: Path, engine: Engine, limit: int | None, best: str | None) -> None:
+        self.target, self._limit, self._best = target, limit, best
+        self._model, self._world = engine.model, engine.topology.world
+        self._workspace = target.with_name(self._world.broadcast_object(folders.workspace_name()))
         self.folder = self._workspace / target.name
         self._thread: Future[bool] | None = None
 
@@ -94,6 +95,7 @@ class Save:
             records = {}
             for rank in range(self._world.size):
                 records |= json.loads(self._records_file(rank).read_bytes())
+            model.write_adapter(self.folder, self._model, records)
             # What the model, the tokenizer and the user's own code have added.
             added = {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*")}
             records |= seal(self.folder, [name for name in added.keys() - records.keys() if added[name].is_file()])
