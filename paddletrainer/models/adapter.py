@@ -159,7 +159,7 @@ def write_adapter(
     folder: str | os.PathLike[str], config: DecoderConfig, lora: LoRAConfig, tensors: Mapping[str, np.ndarray]
 ) -> None:
     """Write an adapter as peft does. A PiSSA adapter becomes a plain one of twice its rank, for the unchanged base."""
-    stored = {}
+    stored: dict[str, np.ndarray] = {}
     for path in lora.targets(config):
         a, b = (np.asarray(tensors[f"{path}.lora_{side}"]) for side in "AB")
         if lora.pissa:

@@ -100,7 +100,7 @@ def _all_have_ended(model: "CausalLM", is_open: np.ndarray) -> bool:
     if model.topology.layout.sharding_stage < 3:
         return not is_open.any()
     # Each step gathers weights from the whole sharding group, whose other members have other prompts.
-    return not model.topology.sharding.gather_numbers([is_open.any()]).any()
+    return not model.topology.sharding.gather_numbers([float(is_open.any())]).any()
 
 
 def _next_logits(model: "CausalLM", tokens: Tokens, cache: KeyValueCache) -> np.ndarray:

@@ -1,8 +1,11 @@
 """From a model's name or folder to a folder on this machine."""
 
+import functools
 import os
 import re
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from paddletrainer.errors import UserError
 
@@ -20,7 +23,12 @@ _SMALL_FILES = [
     "merges.txt",
     "chat_template.*",
 ]
-_WEIGHT_FILES = ["model*.safetensors", "model*.index.json", "adapter_model.safetensors", "model_state*.pdparams"]
+_WEIGHT_FILES = [
+    "model.safetensors*",
+    "model-*-of-*.safetensors",
+    "adapter_model.safetensors",
+    "model_state*.pdparams*",
+]
 _PATIENCE_SECONDS = 10
 
 
@@ -41,22 +49,45 @@ def resolve(name_or_folder: str | os.PathLike[str], weights: bool = True) -> Pat
     return _from_hub(name, weights)
 
 
+@functools.cache
 def _from_hub(name: str, weights: bool) -> Path:
     import huggingface_hub as hub  # Slow to import, and not needed for a folder.
 
-    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
-    try:
-        # One short request first: the download's own retries would take minutes to give up.
-        hub.model_info(name, timeout=_PATIENCE_SECONDS)
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # The errors of the hub's HTTP library have no base class in common with its own.
+    listing = _listing(name)
+    if isinstance(listing, Exception):
         config = hub.try_to_load_from_cache(name, "config.json")
         if isinstance(config, str) and (not weights or _has_weights(Path(config).parent)):
             return Path(config).parent
-        raise UserError(
-            f'"{name}" is not a folder, and {_cause(error)}. '
-            "To use a model that is on this machine, set --model_name_or_path to its folder."
-        ) from None
+        raise _unavailable(name, listing)
+    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
+    names = (file.rfilename for file in listing.siblings or () if "/" not in file.rfilename)
+    files = [file for file in names if any(fnmatch(file, pattern) for pattern in patterns)]
+    cached = [hub.try_to_load_from_cache(name, file, revision=listing.sha) for file in files]
+    if cached and all(isinstance(file, str) for file in cached):
+        return Path(str(cached[0])).parent
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        raise _unavailable(name, error) from None
+
+
+@functools.cache
+def _listing(name: str) -> Any:
+    """The model's files, or the error. This is one short request; a download's retries take minutes to give up."""
+    import huggingface_hub as hub
+
+    try:
+        return hub.model_info(name, timeout=_PATIENCE_SECONDS)
+    except Exception as error:  # The errors of the hub's HTTP library have no base class in common with its own.
+        return error
+
+
+def _unavailable(name: str, error: Exception) -> UserError:
+    _listing.cache_clear()  # so that another try asks again
+    return UserError(
+        f'"{name}" is not a folder, and {_cause(error)}. '
+        "To use a model that is on this machine, set --model_name_or_path to its folder."
+    )
 
 
 def _has_weights(folder: Path) -> bool:

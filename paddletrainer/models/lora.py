@@ -104,7 +104,7 @@ def _random_start(linear: Linear, config: LoRAConfig, seed: int) -> Mapping[str,
 def _singular_start(linear: Linear, config: LoRAConfig) -> Mapping[str, np.ndarray]:
     """PiSSA: the scaled product of A and B is the weight's best approximation of their rank."""
     weights = parameters.gather(linear.weight, linear.boxes["weight"], linear.region.group)
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for part in linear.adapted:
         a, b = _top_factors(tensorfile.convert(weights[f"{part}.weight"], "float64"), config.r)
         a, b = a / math.sqrt(config.scale), b / math.sqrt(config.scale)

@@ -14,8 +14,8 @@ from tests.benchmarks import long_rows, peers, scaling, training, workloads
 
 ROOT = Path(__file__).parents[2]
 # Modules with a `main()`, each run in a process of its own.
-SCRIPTS = ["step_overhead", "layout_memory", "checkpoints"]
-JOBS = [*training.TITLES, "long_rows", "scaling", *SCRIPTS]
+SCRIPTS = ["step_overhead", "layout_memory", "memory_estimate", "checkpoints"]
+JOBS = [*training.TITLES, "long_rows", "scaling", "tuning_data", *SCRIPTS]
 
 
 def parse():
@@ -29,9 +29,10 @@ def parse():
         "--data", type=Path, default=ROOT.parent / "shared/data/gsm8k", help="a folder with GSM8K as train.json"
     )
     options = parser.parse_args()
+    options.data = options.data.resolve()
     if options.repeats < 1 or options.steps < 2:
         parser.error("--repeats must be at least 1, and --steps at least 2")
-    if {*options.jobs} & {*training.TITLES, "scaling"} and not (options.data / "train.json").is_file():
+    if {*options.jobs} & {*training.TITLES, "scaling", "tuning_data"} and not (options.data / "train.json").is_file():
         parser.error(f"{options.data} holds no train.json. Give --data; docs/performance.md says how to make it.")
     return options
 
@@ -58,13 +59,14 @@ def run(job, options, devices):
         scaling.main(options)
     else:
         print(flush=True)
-        subprocess.run([sys.executable, "-m", f"tests.benchmarks.{job}"], check=True, cwd=ROOT)
+        arguments = [options.data / "train.json"] if job == "tuning_data" else []
+        subprocess.run([sys.executable, "-m", f"tests.benchmarks.{job}", *arguments], check=True, cwd=ROOT)
 
 
 def main():
     options, gpu = parse(), gpu_name()
     devices = ["cpu", "gpu"] if gpu else ["cpu"]
-    if {*options.jobs} - {*SCRIPTS}:
+    if {*options.jobs} & {*training.TITLES, "long_rows", "scaling"}:
         options.model = hub.resolve(options.model)
     wanted = options.peers if {*options.jobs} & {*training.TITLES, "checkpoints"} else []
     options.peers = {peer: peers.python_of(peer, devices[-1]) for peer in wanted}

@@ -61,6 +61,7 @@ def finetune(model, data, rows_per_step, steps, *flags, processes=1, threads=Non
             "model_name_or_path": model,
             "dataset_name_or_path": data,
             "output_dir": output,
+            "data_cache": Path(scratch) / "cache",  # so that each run tokenizes its data, as the peers do
             "do_train": True,
             "per_device_train_batch_size": rows_per_step,
             "max_steps": steps,
@@ -73,8 +74,7 @@ def finetune(model, data, rows_per_step, steps, *flags, processes=1, threads=Non
         command = [sys.executable, "-m", "paddletrainer"]
         command += ["launch", "--nproc", processes, "-m", "paddletrainer"] if processes > 1 else []
         command += ["finetune", *(word for key, value in settings.items() for word in (f"--{key}", value)), *flags]
-        # A cache of its own, so that each run tokenizes its data as the peers do.
-        return watch(command, output, threads, XDG_CACHE_HOME=str(Path(scratch) / "cache"))
+        return watch(command, output, threads)
 
 
 def _logs(path):

@@ -34,9 +34,9 @@ def attend(
     q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, samples: Samples, window: int | None, dropout: float
 ) -> paddle.Tensor:
     """Causal attention within each sample, on [T, heads, D]. Neighbouring query heads share a key-value head."""
-    results = []
-    for run in samples.runs:
-        queries, keys, values = (_by_head(x[run.start : run.stop], run.samples, q.shape[1]) for x in (q, k, v))
+    results, sizes = [], [run.stop - run.start for run in samples.runs]
+    for run, *parts in zip(samples.runs, *(paddle.split(x, sizes) for x in (q, k, v)), strict=True):
+        queries, keys, values = (_by_head(x, run.samples, q.shape[1]) for x in parts)
         scores = widened(paddle.matmul(queries * q.shape[-1] ** -0.5, keys, transpose_y=True))
         weights = F.dropout(F.softmax(scores + _mask(run.length, window, scores.dtype)), dropout)
         results.append((cast(weights, v.dtype) @ values).transpose([0, 2, 1, 3]).reshape([-1, *q.shape[1:]]))

@@ -37,12 +37,13 @@ def _cases(name: str, head_dim: int, exact: paddle.dtype) -> list[tuple[list[tup
     tokens = sum(_LENGTHS)
     queries, keys = (tokens, 4, head_dim), (tokens, 2, head_dim)
     angles = np.random.default_rng(0).uniform(-3, 3, (tokens, head_dim // 2))
-    return {
+    cases: dict[str, list[Any]] = {
         "attend": [([queries, keys, keys], (Samples(_LENGTHS), window, 0.0)) for window in _WINDOWS],
         "rms_norm": [([shape, shape[-1:]], (0.1,)) for shape in (queries, (tokens, 4 * head_dim))],
         "rotate": [([queries], (paddle.to_tensor(np.cos(angles), exact), paddle.to_tensor(np.sin(angles), exact)))],
         "swiglu": [([(tokens, 4 * head_dim)], ())],
-    }[name]
+    }
+    return cases[name]
 
 
 def _results(

@@ -1,5 +1,6 @@
 """Against a stand-in for the hub on loopback."""
 
+import functools
 import http.server
 import socket
 import threading
@@ -13,6 +14,8 @@ from paddletrainer.models import hub
 
 @pytest.fixture
 def hub_at(monkeypatch, tmp_path):
+    for name in ("_from_hub", "_listing"):
+        monkeypatch.setattr(hub, name, functools.cache(getattr(hub, name).__wrapped__))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

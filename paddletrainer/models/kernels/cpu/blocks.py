@@ -6,13 +6,14 @@ Blocks do not depend on the number of threads, and so neither do results.
 import functools
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 import paddle
+from paddle import _C_ops
 
-from paddletrainer import runtime, tensorfile
+from paddletrainer import runtime
 
 __all__ = ["BLOCK", "each", "each_row_block", "new", "view"]
 
@@ -20,19 +21,30 @@ __all__ = ["BLOCK", "each", "each_row_block", "new", "view"]
 BLOCK = 2**16
 # More threads would only wait for the interpreter.
 _MOST_THREADS = 8
+_TYPES = {paddle.float32: np.dtype("float32").str, paddle.float64: np.dtype("float64").str}
+_HOST = paddle.CPUPlace()
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
+class _Memory:
+    """Lends a tensor's memory to NumPy, at a fifth of what DLPack costs. A small model would feel that."""
+
+    def __init__(self, tensor: paddle.Tensor) -> None:
+        self._owner = tensor = tensor.detach() if tensor.is_contiguous() else tensor.detach().contiguous()
+        data, shape = (tensor.data_ptr(), False), tuple(tensor.shape)
+        self.__array_interface__ = {"data": data, "shape": shape, "typestr": _TYPES[tensor.dtype], "version": 3}
+
+
 def view(tensor: paddle.Tensor) -> np.ndarray:
-    return tensorfile.host_view(tensor.contiguous())
+    return np.asarray(_Memory(tensor))
 
 
 def new(shape: Sequence[int], dtype: paddle.dtype) -> tuple[paddle.Tensor, np.ndarray]:
     """A tensor that is yet to be filled, and its memory."""
-    tensor = paddle.empty(shape, dtype)
-    return tensor, tensorfile.host_view(tensor)
+    tensor = _C_ops.empty(list(shape), dtype, _HOST)
+    return tensor, view(tensor)
 
 
 def each_row_block(work: Callable[[slice], Result], rows: int, width: int) -> list[Result]:
@@ -56,9 +68,9 @@ def each(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     try:
         take_tasks()
     finally:
-        wait(helpers)
-    for helper in helpers:
-        helper.result()
+        errors = [helper.exception() for helper in helpers]  # This waits for them.
+    for error in filter(None, errors):
+        raise error
     return [results[index] for index in range(len(tasks))]
 
 

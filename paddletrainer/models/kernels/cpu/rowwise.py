@@ -33,7 +33,7 @@ class _RMSNorm(paddle.autograd.PyLayer):
         for_x, dx = new(x.shape, x.dtype)
         xs, dy, dx, gain = _rows(view(x)), _rows(view(gradient)), _rows(dx), view(weight)
 
-        def block(rows: slice) -> np.ndarray | None:
+        def block(rows: slice) -> Any:
             inverse = ctx.inverse[rows]
             scaled = np.multiply(dy[rows], inverse, out=dx[rows])
             for_gain = np.einsum("ij,ij->j", scaled, xs[rows]) if ctx.wanted[1] else None
@@ -42,7 +42,7 @@ class _RMSNorm(paddle.autograd.PyLayer):
             return for_gain
 
         for_gain = each_row_block(block, *xs.shape)
-        return for_x if ctx.wanted[0] else None, paddle.to_tensor(sum(for_gain)) if ctx.wanted[1] else None
+        return for_x if ctx.wanted[0] else None, paddle.to_tensor(np.sum(for_gain, axis=0)) if ctx.wanted[1] else None
 
 
 class _SwiGLU(paddle.autograd.PyLayer):
