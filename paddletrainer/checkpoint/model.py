@@ -30,7 +30,7 @@ def save_model(folder: Path, engine: Engine, args: TrainingArguments, tokenizer:
             if world.rank == 0:
                 with folders.staging(folder) as staged:
                     if is_split:
-                        _write_joined(staged, engine.model, pieces)
+                        _write_joined(staged, engine.model, pieces, world.size)
                     else:
                         _write_whole(staged, engine.model, state_dict)
                     write_companions(staged, args, tokenizer)
@@ -67,9 +67,10 @@ def _write_pieces(folder: Path, engine: Engine, state_dict: Any) -> None:
     collector.file.write(folder / names.rank_file(names.WEIGHTS, engine.topology.world.rank))
 
 
-def _write_joined(folder: Path, model: Any, pieces: Path) -> None:
+def _write_joined(folder: Path, model: Any, pieces: Path, ranks: int) -> None:
     """A model with `save_config` takes host arrays, one at a time. Others get a state dict in host memory."""
-    stored, tied = StoredTensors.open(names.rank_files(pieces, names.WEIGHTS)), weights.tied_names(model)
+    stored = StoredTensors.open(pieces / names.rank_file(names.WEIGHTS, rank) for rank in range(ranks))
+    tied = weights.tied_names(model)
     if not hasattr(model, "save_pretrained"):
         plain.write_state_dict(folder, stored, tied)
     elif hasattr(model, "save_config"):

@@ -13,6 +13,7 @@ from paddletrainer import tensorfile
 from paddletrainer.distributed.shard import Box
 from paddletrainer.errors import UserError
 from paddletrainer.tensorfile import Spec, TensorFile
+from paddletrainer.tensormaps import LazyTensors
 
 __all__ = ["PieceFile", "StoredTensors"]
 
@@ -41,43 +42,44 @@ class PieceFile:
 
 class _Piece(NamedTuple):
     box: Box
+    dtype: np.dtype
     load: Callable[[], np.ndarray]
 
 
-class StoredTensors(Mapping[str, np.ndarray]):
+class StoredTensors(LazyTensors):
     """Whole tensors by name, of which any block can be read. Nothing is read before that, and nothing is kept."""
 
-    def __init__(self) -> None:
-        self.specs: dict[str, Spec] = {}
-        self._pieces: dict[str, list[_Piece]] = {}
+    def __init__(self, pieces: Mapping[str, list[_Piece]] | None = None) -> None:
+        self._pieces = pieces or {}
+        self.specs = {name: Spec(each[0].box.whole_shape, each[0].dtype) for name, each in self._pieces.items()}
+        super().__init__(self.specs, self.read)
 
     @classmethod
     def open(cls, paths: Iterable[Path]) -> "StoredTensors":
-        stored = cls()
+        pieces: dict[str, list[_Piece]] = {}
         for file in map(TensorFile, paths):
             places = json.loads(file.metadata.get("pieces", "{}"))
             for key, spec in file.specs.items():
                 origin = (0,) * len(spec.shape)
                 place = places.get(key, {"name": key, "shape": spec.shape, "offset": origin})
                 box = Box(place["name"], tuple(place["shape"]), tuple(place["offset"]), spec.shape, origin)
-                stored._add(box, spec.dtype, functools.partial(file.mapped, key))
-        return stored
+                pieces.setdefault(box.name, []).append(_Piece(box, spec.dtype, functools.partial(file.mapped, key)))
+        return cls(pieces)
 
     @classmethod
     def of(cls, tensors: Mapping[str, np.ndarray]) -> "StoredTensors":
         """The tensors of another mapping, which may be lazy."""
-        stored = cls()
-        for name, array in tensors.items():
-            stored._add(Box.whole(name, array.shape), array.dtype, functools.partial(tensors.__getitem__, name))
-        return stored
+
+        def whole(name: str, array: np.ndarray) -> _Piece:
+            return _Piece(Box.whole(name, array.shape), array.dtype, lambda: tensors[name])
+
+        return cls({name: [whole(name, array)] for name, array in tensors.items()})
 
     def under(self, prefix: str) -> "StoredTensors":
         """Those whose names start with `prefix`, without it."""
-        part = StoredTensors()
-        for name in filter(lambda name: name.startswith(prefix), self):
-            short = name.removeprefix(prefix)
-            part.specs[short], part._pieces[short] = self.specs[name], self._pieces[name]
-        return part
+        return StoredTensors(
+            {name.removeprefix(prefix): self._pieces[name] for name in self if name.startswith(prefix)}
+        )
 
     def by_first_word(self) -> dict[str, "StoredTensors"]:
         """The tensors grouped by what comes before the first slash in their names."""
@@ -90,36 +92,20 @@ class StoredTensors(Mapping[str, np.ndarray]):
         spans = [range(size)[part] for size, part in zip(whole_shape, slices, strict=True)]
         corner, shape = tuple(span.start for span in spans), tuple(map(len, spans))
         parts = list(self._overlaps(name, corner, shape))
-        if sum(box.size for box, _ in parts) != math.prod(shape):
+        if sum(part.box.size for part in parts) != math.prod(shape):
             raise UserError(f"The stored pieces of {name} do not make up the whole tensor. Use another checkpoint.")
         if len(parts) == 1:
-            return parts[0][1]()[(*parts[0][0].slices, ...)]
+            return np.asarray(parts[0].load()[parts[0].box.slices])
         block = np.empty(shape, dtype)
-        for box, load in parts:
+        for box, _, load in parts:
             block[box.local_slices] = load()[box.slices]
         return block
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.specs
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.specs)
-
-    def __len__(self) -> int:
-        return len(self.specs)
-
-    def _add(self, box: Box, dtype: np.dtype, load: Callable[[], np.ndarray]) -> None:
-        self.specs[box.name] = Spec(box.whole_shape, dtype)
-        self._pieces.setdefault(box.name, []).append(_Piece(box, load))
-
     def _overlaps(self, name: str, corner: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[_Piece]:
         """For each piece that reaches into a block: from `slices` of the piece, to `local_slices` of the block."""
-        for box, load in self._pieces[name]:
+        for box, dtype, load in self._pieces[name]:
             if overlap := Box(name, box.shape, box.local_offset, box.shape, box.offset).within(corner, shape):
-                yield _Piece(overlap, load)
+                yield _Piece(overlap, dtype, load)
 
 
 def _ints(values: Iterable[int]) -> list[int]:

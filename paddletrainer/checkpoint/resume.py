@@ -1,6 +1,5 @@
 """Choosing a checkpoint, and bringing a run back from it."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -103,7 +102,7 @@ def _find_best_again(state: TrainerState, resumed: Path) -> None:
     beside = [path for path in folders.by_age(resumed.parent) if folders.step_of(path) == folders.step_of(recorded)]
     itself = [resumed] if folders.step_of(recorded) == state.global_step else []
     best = next((path for path in (*itself, *beside, recorded) if path.is_dir()), None)
-    state.best_model_checkpoint = best and os.fspath(best)
+    state.best_model_checkpoint = None if best is None else str(best)
     if best is None:
         warn_once(
             f"The best checkpoint so far, {recorded}, is gone. Only one that beats its score will take its place."

@@ -1,7 +1,7 @@
 """Between this rank's live tensors and the pieces of whole tensors that are stored."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -25,12 +25,14 @@ class Collector:
 
     def add(self, prefix: str, tensor: Any, shard: Shard) -> None:
         """The pieces that this rank owns."""
-        if not shard.owner or not (pieces := shard.pieces()):
+        if not shard.owner:
             return
-        values = self._values(tensor)
-        for index, box in enumerate(pieces):
-            fetch = functools.partial(_piece, values, shard, index)
-            self.file.add(prefix + box.name, box, tensorfile.host_dtype(tensor.dtype), fetch)
+        values, dtype = self._values(tensor), tensorfile.host_dtype(tensor.dtype)
+        for index, box in enumerate(shard.pieces()):
+            self.file.add(prefix + box.name, box, dtype, functools.partial(_piece, values, shard, index))
+        for box in shard.boxes:
+            if 0 in box.whole_shape:  # it has no pieces, and must not count as missing
+                self.file.add_whole(prefix + box.name, np.empty(box.whole_shape, dtype))
 
     def add_all(self, prefix: str, tensors: Mapping[str, Held]) -> None:
         for held in tensors.values():
@@ -42,7 +44,7 @@ class Collector:
             if not any(box.offset):
                 self.file.add_whole(prefix + box.name, tensorfile.to_host(tensor))
 
-    def _values(self, tensor: Any) -> Any:
+    def _values(self, tensor: Any) -> Callable[[], np.ndarray]:
         """A function that gives the tensor on the host."""
         is_array = isinstance(tensor, np.ndarray)
         view = (lambda: tensor) if is_array else functools.partial(tensorfile.host_view, tensor)
@@ -54,7 +56,7 @@ class Collector:
         return lambda: copy
 
 
-def _piece(values: Any, shard: Shard, index: int) -> np.ndarray:
+def _piece(values: Callable[[], np.ndarray], shard: Shard, index: int) -> np.ndarray:
     return list(shard.cut(values()))[index][1]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from paddletrainer.checkpoint import folders, model
 from paddletrainer.checkpoint.agreement import together, writing
@@ -92,7 +93,7 @@ class Save:
 
     def _commit(self) -> bool:
         with writing(self.target):
-            records = {}
+            records: dict[str, Any] = {}
             for rank in range(self._world.size):
                 records |= json.loads(self._records_file(rank).read_bytes())
             model.write_adapter(self.folder, self._model, records)

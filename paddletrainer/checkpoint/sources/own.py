@@ -101,4 +101,4 @@ def _grid(layout: Layout) -> tuple[Any, ...]:
 
 
 def _totals(stored: dict[str, Any]) -> Totals:
-    return Totals(**stored | {"losses": Means(**stored["losses"])})
+    return dataclasses.replace(Totals(**stored), losses=Means(**stored["losses"]))

@@ -1,6 +1,7 @@
 """A resumed run is the uninterrupted one, to the bit."""
 
 import collections
+import functools
 import random
 
 import numpy as np
@@ -11,6 +12,8 @@ from paddle.optimizer import lr
 from paddletrainer import EarlyStoppingCallback, EMACallback, PruningCallback, TrainerCallback, UserError
 from tests import toys
 from tests.resuming import assert_same_run, build, run, steps_in
+
+pytestmark = pytest.mark.slow
 
 
 class Augmented:
@@ -56,7 +59,6 @@ def test_from_every_step(tmp_path, rows, accumulation):
     assert_resumes(tmp_path, range(1, 7), lambda: {"rows": rows()}, **settings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rows", [Augmented, AugmentedStream])
 def test_with_loader_workers(tmp_path, rows):
     assert_resumes(tmp_path, [3, 4], lambda: {"rows": rows()}, max_steps=6, dataloader_num_workers=2)
@@ -130,34 +132,29 @@ class Slowing(paddle.optimizer.Momentum):
         super().set_state_dict(state)
 
 
-OPTIMIZERS = (
-    {
-        name: lambda parameters, name=name: getattr(paddle.optimizer, name)(learning_rate=0.01, parameters=parameters)
-        for name in "SGD Momentum Adam Adamax Adagrad Adadelta RMSProp Lamb NAdam RAdam Rprop".split()  # noqa: SIM905
-    }
-    | {
-        "own": lambda parameters: Slowing(0.1, parameters=parameters),
-        "ASGD": lambda parameters: paddle.optimizer.ASGD(0.01, batch_num=3, parameters=parameters),
-        "LBFGS": lambda parameters: paddle.optimizer.LBFGS(0.1, max_iter=3, parameters=parameters),
-        "amsgrad": lambda parameters: paddle.optimizer.AdamW(0.01, parameters=parameters, amsgrad=True, name="own"),
-        "fused": lambda parameters: paddle.optimizer.Adam(0.01, parameters=parameters, use_multi_tensor=True),
-        "groups": lambda parameters: paddle.optimizer.AdamW(
-            0.01,
-            parameters=[{"params": parameters[:2], "beta1": 0.5}, {"params": parameters[2:], "learning_rate": 2.0}],
-        ),
-        "several": lambda parameters: [
-            paddle.optimizer.Adam(lr.StepDecay(0.1, 1), parameters=parameters[:2]),
-            paddle.optimizer.Momentum(lr.ExponentialDecay(0.1, 0.5), parameters=parameters[2:]),
-        ],
-    }
-)
+STANDARD = ["SGD", "Momentum", "Adam", "Adamax", "Adagrad", "Adadelta", "RMSProp", "Lamb", "NAdam", "RAdam", "Rprop"]
+OPTIMIZERS = {
+    **{name: functools.partial(getattr(paddle.optimizer, name), 0.01) for name in STANDARD},
+    "own": functools.partial(Slowing, 0.1),
+    "ASGD": functools.partial(paddle.optimizer.ASGD, 0.01, batch_num=3),
+    "LBFGS": functools.partial(paddle.optimizer.LBFGS, 0.1, max_iter=3),
+    "amsgrad": functools.partial(paddle.optimizer.AdamW, 0.01, amsgrad=True, name="own"),
+    "fused": functools.partial(paddle.optimizer.Adam, 0.01, use_multi_tensor=True),
+    "groups": lambda parameters: paddle.optimizer.AdamW(
+        0.01, parameters=[{"params": parameters[:2], "beta1": 0.5}, {"params": parameters[2:], "learning_rate": 2.0}]
+    ),
+    "several": lambda parameters: [
+        paddle.optimizer.Adam(lr.StepDecay(0.1, 1), parameters=parameters[:2]),
+        paddle.optimizer.Momentum(lr.ExponentialDecay(0.1, 0.5), parameters=parameters[2:]),
+    ],
+}
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_with_each_optimizer(tmp_path, name):
     def make():
         model = toys.Net()
-        return {"model": model, "optimizers": (OPTIMIZERS[name](model.parameters()), None)}
+        return {"model": model, "optimizers": (OPTIMIZERS[name](parameters=model.parameters()), None)}
 
     assert_resumes(tmp_path, [2], make, max_steps=4, save_steps=2, logging_steps=2)
 
@@ -192,6 +189,26 @@ def test_with_running_statistics_and_a_criterion_that_learns(tmp_path):
         return {"model": model, "criterion": criterion, "optimizers": (optimizer, None)}
 
     assert_resumes(tmp_path, [2], make, max_steps=4)
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_with_tensors_of_odd_kinds(tmp_path, in_background):
+    def make():
+        model = toys.Net()
+        model.gain = model.create_parameter([], default_initializer=paddle.nn.initializer.Constant(1.0))
+        model.register_buffer("calls", paddle.zeros([], "int64"))
+        model.register_buffer("flags", paddle.to_tensor([True, False]))
+        model.register_buffer("nothing", paddle.zeros([0, 3]))
+
+        def scale(layer, inputs, output):
+            model.calls += 1
+            return output * model.gain
+
+        model.second.register_forward_post_hook(scale)
+        return {"model": model}
+
+    _, resumed = assert_resumes(tmp_path, [2], make, max_steps=3, use_async_save=in_background)
+    assert resumed.model.calls.item() == 3
 
 
 def test_with_a_parameter_that_is_unfrozen_later(tmp_path):

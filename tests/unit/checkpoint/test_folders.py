@@ -16,6 +16,7 @@ from paddletrainer.checkpoint import manifest
 from tests import toys
 from tests.resuming import assert_same_run, build, run, steps_in, stop_at, warnings_of
 
+pytestmark = pytest.mark.slow
 BOTH_WAYS = pytest.mark.parametrize("words", ["", "async_save"])
 
 

@@ -91,8 +91,9 @@ def test_an_error_in_training_lets_the_writer_finish(tmp_path):
 @pytest.mark.slow
 def test_two_runs_cannot_share_an_output_folder(tmp_path):
     def start_another():
-        with ThreadPoolExecutor() as threads, pytest.raises(UserError, match="Another run is writing"):
-            threads.submit(other.train).result()
+        for write in (other.train, other.save_model):
+            with pytest.raises(UserError, match="Another run is writing"):
+                write()
 
     other = build(tmp_path, max_steps=1)
     run(tmp_path, max_steps=1, callbacks=[during_update(1, start_another)])
