@@ -54,15 +54,21 @@ def with_models_tokenizer(argv: list[str]) -> list[str]:
 
 def prepare(source: PretrainModelArguments, data: TokenDataArguments, args: PretrainArguments) -> Prepared:
     """Check the model's config and open the token files. It needs neither Paddle nor the weights."""
-    config, tokenizer = read_model(source, data)
+    config, tokenizer = fitted(read_config(source), source, data)
     base.check_run(config, source, args)
     return Prepared(config, tokenizer, open_corpus(data, args, config.vocab_size) if args.should_load_dataset else None)
 
 
-def read_model(source: PretrainModelArguments, data: TokenDataArguments) -> tuple[DecoderConfig, Tokenizer | None]:
-    """The model's config and tokenizer. A model that starts from random weights is fitted to the tokenizer and rows."""
+def read_config(source: PretrainModelArguments) -> DecoderConfig:
     layers = {"num_hidden_layers": source.num_hidden_layers} if source.num_hidden_layers else {}
-    config, tokenizer = base.read_config(source, **layers), base.read_tokenizer(source)
+    return base.read_config(source, **layers)
+
+
+def fitted(
+    config: DecoderConfig, source: PretrainModelArguments, data: TokenDataArguments
+) -> tuple[DecoderConfig, Tokenizer | None]:
+    """The config and the tokenizer. A model that starts from random weights grows to fit the tokenizer and the rows."""
+    tokenizer = base.read_tokenizer(source)
     if source.continue_training:
         if config.rope is None and data.max_seq_length > config.max_position_embeddings:
             raise UserError(

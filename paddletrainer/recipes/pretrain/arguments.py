@@ -64,7 +64,7 @@ class PretrainArguments(RecipeArguments):
         if self.min_learning_rate is None:
             self.min_learning_rate = min(_USUAL_FLOOR, self.learning_rate) if self.min_lr is None else self.min_lr
         if self.min_lr is None:
-            self.min_lr = self.min_learning_rate
+            self.min_lr = min(self.min_learning_rate, self.learning_rate)
         # The run is one pass over its samples. Counted in steps, its end is a place from which it can be extended.
         if self.save_strategy is IntervalStrategy.EPOCH:
             self.save_strategy, self.save_steps = IntervalStrategy.STEPS, max(self.max_steps, 1)
@@ -76,7 +76,9 @@ class PretrainArguments(RecipeArguments):
         yield from super().find_problems()
         if self.do_train and self.max_steps < 1:
             yield f"max_steps is {self.max_steps}, but pretraining counts updates and not epochs. Set max_steps."
-        if self.min_lr != self.min_learning_rate:
+        if self.min_learning_rate is not None and self.min_learning_rate > max(self.learning_rate, self.min_lr):
+            yield f"min_learning_rate is {self.min_learning_rate}, above learning_rate ({self.learning_rate}). Lower it."
+        elif self.min_lr != self.min_learning_rate:
             yield f"min_lr is {self.min_lr}, and min_learning_rate is {self.min_learning_rate}. Keep one."
         if self.eval_iters == 0:
             yield "eval_iters is 0. Make it positive, or -1 for the whole part."

@@ -1,0 +1,56 @@
+"""`paddletrainer check`: whether a config is valid for so many devices. It needs neither Paddle nor weights."""
+
+import argparse
+import json
+import re
+
+from paddletrainer.arguments import PdArgumentParser, planning
+from paddletrainer.arguments.findings import collecting
+from paddletrainer.recipes import pretrain
+from paddletrainer.recipes.check.jobs import examine
+from paddletrainer.recipes.check.report import as_text, summarize
+from paddletrainer.recipes.schema import RECIPES, argument_classes
+
+__all__ = ["main"]
+
+_MOST_PROCESSES = 1 << 17
+
+
+def main(argv: list[str]) -> int:
+    """Print the plan and all its problems. The status is 1 if there is any."""
+    options, rest = _parser().parse_known_args(argv)
+    parser = PdArgumentParser(argument_classes(options.recipe), prog=f"paddletrainer check {options.recipe}")
+    with planning(options.nproc), collecting() as found:
+        parsed = parser.parse_command(pretrain.with_models_tokenizer(rest) if options.recipe == "pretrain" else rest)
+    summary = summarize(examine(options.recipe, parsed), found, options.device_memory)
+    print(json.dumps(summary, indent=2) if options.json else as_text(summary))
+    return 1 if summary["problems"] else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paddletrainer check",
+        usage="%(prog)s RECIPE CONFIG [--nproc N] [--device_memory SIZE] [--json] [--NAME VALUE ...]",
+        description="Check a config before a launch. The config and any other flags are those of the recipe.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("recipe", choices=RECIPES)
+    add("--nproc", type=_processes, default=1, metavar="N", help="the devices of all machines together (default: 1)")
+    add("--device_memory", type=_bytes, metavar="SIZE", help="such as 80GB; lists the layouts that fit")
+    add("--json", action="store_true", help="print JSON, with sizes in bytes")
+    return parser
+
+
+def _processes(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,6}", text) or not 1 <= int(text) <= _MOST_PROCESSES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MOST_PROCESSES}")
+    return int(text)
+
+
+def _bytes(text: str) -> int:
+    """Memory is sold in powers of two, so 80GB is 80GiB."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT])(?:I?B)?", text.strip().upper())
+    if not match or not (size := int(float(match[1]) * 1024 ** ("KMGT".index(match[2]) + 1))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size with its unit, such as 80GB or 512MiB")
+    return size

@@ -1,0 +1,113 @@
+"""The result of a check, as plain data and as text."""
+
+import math
+import re
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+from paddletrainer.arguments.findings import Findings
+from paddletrainer.models import shapes
+from paddletrainer.recipes.check.jobs import Job
+from paddletrainer.recipes.check.layouts import Option, options
+from paddletrainer.recipes.check.memory import Memory, fullest_rank
+
+__all__ = ["as_text", "summarize"]
+
+# The driver, the communication library and fragmentation take memory that is not counted.
+_COMFORTABLE = 0.9
+# After such a problem the arguments hold a stand-in for the layout, whose figures would mislead.
+_ABOUT_THE_LAYOUT = re.compile(r"(tensor_parallel|pipeline_parallel|sharding_parallel|virtual_pp)_degree|^sharding\b")
+
+
+def summarize(job: Job, found: Findings, device_memory: int | None) -> dict[str, Any]:
+    args, config, work = job.args, job.config, job.workload()
+    summary: dict[str, Any] = {
+        "model": config and config.model_type,
+        "parameters": config and sum(map(math.prod, shapes.whole_shapes(config).values())),
+        "processes": args.world_size,
+        "layout": None if any(map(_ABOUT_THE_LAYOUT.search, found.problems)) else str(args.layout),
+        "global_batch": job.global_batch,
+        "steps": job.steps,
+        "steps_are_estimated": job.is_estimated and args.max_steps <= 0,
+        "data": job.data,
+        "inert": found.inert,
+        "memory": None,
+        "device_memory": device_memory,
+        "layouts": None,
+        "warnings": [*found.warnings, *job.warnings],
+        "problems": list(dict.fromkeys([*found.problems, *job.problems])),
+    }
+    if work and summary["layout"] and not shapes.layout_problems(work.config, args.layout):
+        summary["memory"] = _figures(fullest_rank(work, args.layout))
+    if work and device_memory:
+        _add_layouts(summary, options(work, args.layout, device_memory), device_memory)
+    return summary
+
+
+def _add_layouts(summary: dict[str, Any], found: list[Option], device_memory: int) -> None:
+    summary["layouts"] = [
+        {"layout": str(option.layout), "memory": _figures(option.memory), "settings": option.settings()}
+        for option in found
+        if option.memory.total <= device_memory
+    ]
+    total = summary["memory"]["total"] if summary["memory"] else 0
+    if total > device_memory:
+        cure = "Take one of the layouts that fit."
+        if not summary["layouts"]:
+            least = min(found, key=lambda option: option.memory.total)
+            cure = (
+                f"No layout fits: the leanest, {least.layout}, needs {_size(least.memory.total)}. "
+                "Use more devices, a smaller batch, shorter rows, 16 bits or LoRA."
+            )
+        summary["problems"].append(f"A rank needs {_size(total)}, and a device has {_size(device_memory)}. {cure}")
+    elif total > _COMFORTABLE * device_memory:
+        summary["warnings"].append(f"A rank needs over {_COMFORTABLE:.0%} of a device's memory, so it may not fit.")
+
+
+def _figures(memory: Memory) -> dict[str, int]:
+    return asdict(memory) | {"total": memory.total}
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    steps = summary["steps"]
+    facts = {
+        "model": summary["model"] and f"{summary['model']}, {summary['parameters']:,} parameters",
+        "processes": summary["processes"],
+        "layout": summary["layout"],
+        "global batch": summary["layout"] and f"{summary['global_batch']:,} rows",
+        "steps": None
+        if steps is None or not summary["layout"]
+        else "about " * summary["steps_are_estimated"] + f"{steps:,}",
+        "inert fields": ", ".join(summary["inert"]) or "none",
+    }
+    problems = summary["problems"]
+    sections = {
+        "Data": summary["data"],
+        "Memory per rank": [f"{name:<13}{_size(size):>11}" for name, size in (summary["memory"] or {}).items()],
+        f"Layouts that fit in {_size(summary['device_memory'] or 0)}": _layout_lines(summary),
+        "Warnings": [f"- {warning}" for warning in summary["warnings"]],
+        f"{len(problems)} problem{'s' * (len(problems) > 1)}": [f"- {problem}" for problem in problems],
+    }
+    blocks = ["\n".join(f"{name:<15}{value or 'unknown'}" for name, value in facts.items())]
+    blocks += ["\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]
+    return "\n\n".join(blocks + ["No problems found."] * (not problems))
+
+
+def _layout_lines(summary: dict[str, Any]) -> list[str]:
+    layouts = summary["layouts"]
+    if not layouts:
+        return [] if layouts is None else ["none"]
+    lines = []
+    for option in layouts:
+        total, settings = option["memory"]["total"], option["settings"]
+        notes = [f"accumulation {settings['gradient_accumulation_steps']}", *["recompute"] * settings["recompute"]]
+        tight = " (tight)" * (total > _COMFORTABLE * summary["device_memory"])
+        lines.append(f"{_size(total):>10}  {', '.join([option['layout'], *notes])}{tight}")
+    flags = (f"--{name} {shlex.quote(str(value).lower())}" for name, value in layouts[0]["settings"].items())
+    return [*lines, f"The first of them: {' '.join(flags)}"]
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 10) // 10, 3)
+    return f"{count / 1024**power:,.2f} {'KMG'[power - 1]}iB"

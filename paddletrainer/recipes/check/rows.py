@@ -1,0 +1,90 @@
+"""A quick look at the rows of a fine-tuning or preference set. Nothing is written."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tokenizers
+
+from paddletrainer.data.records import Record
+from paddletrainer.data.tokenizer import Tokenizer
+from paddletrainer.data.tuning.cache import Source
+from paddletrainer.data.tuning.counts import Counts
+from paddletrainer.data.tuning.example import Dropped, Encoder, Example
+
+__all__ = ["Survey", "rough_tokenizer", "survey"]
+
+TOKENIZED_AT_MOST = 1_000_000
+_PASSED_OVER = Dropped("it was not tokenized")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`counts` cover the rows that were tokenized. The fields of `unmeasured` further rows were checked."""
+
+    counts: Counts
+    unmeasured: int
+
+    @property
+    def batch_rows(self) -> int:
+        """The rows that batches are made of, if the others are like those measured."""
+        return round(self.counts.packed_rows * (1 + self.unmeasured / self.counts.rows))
+
+    def __str__(self) -> str:
+        counts = self.counts
+        which = f"in the first {counts.rows:,}: " if self.unmeasured else ""
+        packed = (
+            f", packed into {counts.packed_rows:,}" if counts.packed_rows < counts.rows - counts.dropped_rows else ""
+        )
+        return (
+            f"{counts.rows + self.unmeasured:,} rows; {which}{counts.tokens:,} tokens ({counts.trained_tokens:,} "
+            f"trained), {counts.cut_rows:,} rows cut, {counts.dropped_rows:,} dropped{packed}, "
+            f"the longest of {counts.longest_row:,} tokens"
+        )
+
+
+def survey(source: Source) -> Survey:
+    """Read every row as a run would, and tokenize the first. Problems are raised together."""
+    counts = Counts()
+    for row in source.packing.rows(replace(source, encoder=_Sparing(source.encoder)).examples(counts)):
+        counts.packed_rows += 1
+        counts.longest_row = max(counts.longest_row, sum(map(_tokens, row)))
+    unmeasured = counts.dropped.pop(_PASSED_OVER.reason, 0)
+    counts.rows -= unmeasured
+    return Survey(counts, unmeasured)
+
+
+def rough_tokenizer() -> Tokenizer:
+    """For a model of which only the config is at hand: a token for every four characters."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0}, unk_token="text"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"[\s\S]{1,4}"), "isolated")
+    backend.add_special_tokens(["<end>"])
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    return Tokenizer(backend, eos_token="<end>", chat_template=template)
+
+
+def _tokens(example: Example) -> int:
+    return sum(len(sample.input_ids) for sample in example.samples)
+
+
+class _Sparing:
+    """An encoder that, once it has made enough tokens, only checks the rows."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._made = encoder, 0
+        self.columns: Collection[str] = encoder.columns
+        self.tokenizer = encoder.tokenizer
+
+    def settings(self) -> list[Any]:
+        return self._encoder.settings()
+
+    def check(self, record: Record) -> None:
+        self._encoder.check(record)
+
+    def encode(self, record: Record) -> Example | Dropped:
+        if self._made >= TOKENIZED_AT_MOST:
+            self.check(record)
+            return _PASSED_OVER
+        result = self._encoder.encode(record)
+        self._made += _tokens(result) if isinstance(result, Example) else 0
+        return result

@@ -1,0 +1,114 @@
+"""`paddletrainer export`: a whole model folder from a checkpoint or an adapter, one tensor at a time."""
+
+import argparse
+import fnmatch
+import shutil
+from pathlib import Path
+
+from paddletrainer.checkpoint import folders, names, plain, reader
+from paddletrainer.data.tokenizer import Tokenizer, has_tokenizer
+from paddletrainer.errors import UserError
+from paddletrainer.logs import notice
+from paddletrainer.models import AutoConfig, adapter, folder, hub, shapes
+from paddletrainer.state import TRAINER_STATE_NAME
+
+__all__ = ["main"]
+
+_TRAINING_ONLY = (
+    names.MANIFEST,
+    names.RUN,
+    TRAINER_STATE_NAME,
+    *(f"{part}-{'[0-9]' * 5}.*" for part in (names.WEIGHTS, names.OPTIMIZER, names.STATE)),
+)
+
+
+def main(argv: list[str]) -> None:
+    """Write OUT whole, or not at all. It needs no Paddle."""
+    options = _parser().parse_args(argv)
+    source, target = _source(options.source), Path(options.out).expanduser().resolve()
+    is_adapter = adapter.is_adapter(source)
+    if options.base and not is_adapter:
+        raise UserError(f"--base is for an adapter, and {source} holds none. Remove it.")
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{options.out} exists and is not an empty folder. Name a new one.")
+        with folders.staging(target) as staged:
+            if is_adapter:
+                _merge(source, options.base, staged, options.dtype)
+            elif reader.is_checkpoint(source):
+                _join(source, staged, options.dtype)
+            else:
+                _convert(source, staged, options.dtype)
+    except OSError as error:
+        raise UserError(f"Exporting to {options.out} failed: {error}. Nothing was written.") from None
+    print(f"{options.out}: the whole model of {source}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paddletrainer export",
+        description="Write a whole model folder. An adapter is merged into its base.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a checkpoint of any layout, an adapter, a model, or a run's output_dir")
+    add("out", metavar="OUT", help="a folder that is new or empty")
+    add("--base", "--model_name_or_path", metavar="NAME", help="the adapter's base, if not the one that it names")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as stored, or float32 after a merge")
+    return parser
+
+
+def _source(name: str) -> Path:
+    """A run that has not written its final model stands for its last checkpoint."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        raise UserError(f"There is no folder {name}. Give a checkpoint, such as output_dir/checkpoint-500.")
+    if reader.is_checkpoint(path) or adapter.is_adapter(path) or (path / "config.json").is_file():
+        return path
+    if last := folders.get_last_checkpoint(path):
+        notice(f"Taking the last checkpoint in {name}.")
+        return Path(last)
+    raise UserError(
+        f"{name} holds no {names.MANIFEST}, config.json or adapter. Give a checkpoint, such as output_dir/checkpoint-500."
+    )
+
+
+def _join(checkpoint: Path, out: Path, dtype: str | None) -> None:
+    """The tokenizer and the files of a user's own come along."""
+    weights = reader.read_weights(checkpoint)
+    is_built_in = shapes.EMBEDDING in weights and (checkpoint / "config.json").is_file()
+    if dtype and not is_built_in:
+        raise UserError(f"--dtype is for the built-in models, and {checkpoint} holds another. Remove it.")
+    for path in checkpoint.iterdir():
+        if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _TRAINING_ONLY):
+            shutil.copytree(path, out / path.name) if path.is_dir() else shutil.copyfile(path, out / path.name)
+    if is_built_in:
+        folder.write_model(out, folder.read_config(checkpoint), weights, dtype)
+    else:
+        plain.write_state_dict(out, weights, reader.tied_names(checkpoint))
+
+
+def _merge(source: Path, base: str | None, out: Path, dtype: str | None) -> None:
+    base = base or adapter.base_of(source) or str(source)
+    try:
+        base_folder = hub.resolve(base)
+    except UserError as error:
+        raise UserError(f"The adapter's base is not at hand, so give it with --base. {error}") from None
+    config = AutoConfig.from_pretrained(base)
+    merged = adapter.read_adapter(source, config).merged(folder.read_weights(base_folder, config))
+    folder.write_model(out, config, merged, dtype)
+    _write_tokenizer(source if has_tokenizer(source) else base_folder, out)
+
+
+def _convert(source: Path, out: Path, dtype: str | None) -> None:
+    """From a model's folder, which may be PaddleNLP's or one of its checkpoints."""
+    config = folder.read_config(source)
+    folder.write_model(out, config, folder.read_weights(source, config), dtype)
+    _write_tokenizer(source, out)
+
+
+def _write_tokenizer(source: Path, out: Path) -> None:
+    if has_tokenizer(source):
+        Tokenizer.from_pretrained(source).save_pretrained(out)
+    else:
+        notice(f"{source} has no tokenizer.json, so the exported model has none.")

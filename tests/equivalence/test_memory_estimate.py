@@ -1,0 +1,28 @@
+"""`check`'s figures against Paddle's allocator."""
+
+import pytest
+
+from tests.benchmarks.memory_estimate import compare
+from tests.equivalence.layouts import run_on
+
+SHAPE = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 4, "vocab_size": 1001}
+LLAMA = {"model_type": "llama", "intermediate_size": 384, "num_key_value_heads": 2, **SHAPE}
+TIED = {"model_type": "gpt2", "max_position_embeddings": 64, "resid_pdrop": 0, "attn_pdrop": 0, **SHAPE}
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "lora_rank"),
+    [
+        ("dp2", LLAMA, 32),
+        ("stage1", TIED, 0),
+        ("stage2+recompute", LLAMA, 0),
+        ("stage3", LLAMA, 0),
+        ("tp2+sp", LLAMA, 32),
+        ("tp2+pp2", TIED, 0),
+    ],
+)
+def test_the_estimate_is_near_the_measured_run(layout, settings, lora_rank, tmp_path):
+    ranks = run_on(f"{layout}+x2+release", compare, tmp_path, settings, lora_rank, length=64)
+    measured, estimated = max(ranks, key=lambda rank: rank[0]["total"])
+    for name in ("weights", "gradients", "optimizer"):
+        assert estimated[name] == pytest.approx(measured[name], rel=0.1), name
