@@ -43,6 +43,8 @@ def check_run(
     if problems:
         raise UserError("\n".join(problems))
     if lora and lora.lora_path:
+        if adapter.base_of(hub.resolve(model.model_name_or_path, weights=False)):
+            raise UserError("model_name_or_path and lora_path both name an adapter. Give the base model in the first.")
         _resolve(lora.lora_path, "lora_path")
         adapter.read_adapter(lora.lora_path, config)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from paddletrainer.checkpoint import get_last_checkpoint
 from paddletrainer.distributed import rng
-from paddletrainer.errors import UserError
 from paddletrainer.logs import notice
 from paddletrainer.models import AutoModelForCausalLM, DecoderConfig, LoRAConfig, lora
 from paddletrainer.models.causal_lm import CausalLM
@@ -38,6 +37,8 @@ def load_model(
         model = AutoModelForCausalLM.from_pretrained(source.model_name_or_path, dtype, config)
     else:
         model = AutoModelForCausalLM.from_config(config, dtype)
+    if model.lora_config:
+        notice(f"{source.model_name_or_path} is an adapter. It is put on its base, which stays frozen.")
     if adapter and adapter.lora:
         _adapt(model, adapter)
     return model
@@ -57,8 +58,9 @@ def run_trainer(trainer: Trainer, test_dataset: Any = None) -> dict[str, Any]:
 
     After pre-emption `train` ends the process once it has saved a checkpoint, so no final model is written.
     """
-    args, metrics = trainer.args, {}
+    args = trainer.args
     assert isinstance(args, RecipeArguments)
+    metrics: dict[str, Any] = {}
     if args.do_train:
         trained = trainer.train(resume_from_checkpoint=_resume_argument(args))
         if not args.benchmark:
@@ -74,10 +76,8 @@ def run_trainer(trainer: Trainer, test_dataset: Any = None) -> dict[str, Any]:
 
 
 def _adapt(model: CausalLM, adapter: LoRAArguments) -> None:
-    if model.lora_config and adapter.lora_path:
-        raise UserError("model_name_or_path and lora_path both name an adapter. Give the base model in the first.")
     if adapter.lora_path:
-        lora.load(model, adapter.lora_path, adapter.lora_plus_scale)
+        lora.load(model, adapter.lora_path, None if adapter.lora_plus_scale == 1 else adapter.lora_plus_scale)
     elif not model.lora_config:
         settings = LoRAConfig(
             r=adapter.lora_rank,

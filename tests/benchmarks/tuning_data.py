@@ -61,7 +61,7 @@ def main(source, copies=2):
         )
         print(
             f"{name:12} {few:.0f} -> {many:.0f} rows: CPU {seconds:.1f} s -> {more_seconds:.1f} s "
-            f"(x{more_seconds / seconds:.1f}), peak {peak:.0f} MiB -> {higher_peak:.0f} MiB ({higher_peak / peak - 1:+.0%})"
+            f"(x{more_seconds / seconds:.1f}), peak {peak:.0f} MiB -> {higher_peak:.0f} MiB"
         )
 
 

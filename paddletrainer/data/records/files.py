@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from paddletrainer.data.records.json_rows import read_json
@@ -11,6 +12,8 @@ from paddletrainer.errors import UserError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _SPLIT_NAMES = {"train": ("train",), "dev": ("dev", "validation", "valid", "val", "eval"), "test": ("test",)}
+# A folder with my_train.json and my_test.json must not pass for one that is all training data.
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*_SPLIT_NAMES.values()))})(?![a-z])", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"[-_.]?\d.*")
 
 
@@ -51,17 +54,14 @@ def split_files(path: str | Path, split: str, field: str) -> list[Path]:
     One file, or a folder that names no split, is all training data.
     """
     folder = Path(path).expanduser()
-    splits = {name: _named(folder, name) if folder.is_dir() else [] for name in _SPLIT_NAMES}
-    entries = splits[split]
+    if not folder.is_dir() or not any(_SPLIT_WORD.search(entry.name) for entry in _data_entries(folder)):
+        files = data_files(path, field)
+        if split != "train":
+            raise UserError(f"{field}: {path} is all training data, and has no {split}.json. Set {split}_dataset_path.")
+        return files
+    entries = [entry for entry in _data_entries(folder) if _stem(entry) in _SPLIT_NAMES[split]]
     if not entries:
-        if not any(splits.values()) and (split == "train" or not folder.exists()):
-            files = data_files(path, field)
-            if split == "train":
-                return files
-        missing = f"{folder / split}.json does not exist" if folder.is_dir() else f"{path} is training data only"
-        raise UserError(
-            f"{field}: {missing}. Put the {split} rows in a folder's {split}.json, or set {split}_dataset_path."
-        )
+        raise UserError(f"{field}: {folder / split}.json does not exist. Add it, or set {split}_dataset_path.")
     if len(entries) > 1 and not all(_SHARD_NUMBER.search(entry.name) for entry in entries):
         raise UserError(
             f"{field}: {folder} holds {' and '.join(entry.name for entry in entries)}, and each could be the "
@@ -70,12 +70,12 @@ def split_files(path: str | Path, split: str, field: str) -> list[Path]:
     return [file for entry in entries for file in data_files(entry, field)]
 
 
-def _named(folder: Path, split: str) -> list[Path]:
-    def stem(entry: Path) -> str:
-        return _SHARD_NUMBER.sub("", entry.name.lower().removesuffix(".gz").removesuffix(_format(entry)))
+def _stem(entry: Path) -> str:
+    return _SHARD_NUMBER.sub("", entry.name.lower().removesuffix(".gz").removesuffix(_format(entry)))
 
-    entries = [entry for entry in _entries(folder) if entry.is_dir() or _format(entry) in SUFFIXES]
-    return [entry for entry in entries if stem(entry) in _SPLIT_NAMES[split]]
+
+def _data_entries(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.is_dir() or _format(entry) in SUFFIXES]
 
 
 def _entries(folder: Path) -> list[Path]:

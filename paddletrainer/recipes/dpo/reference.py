@@ -64,4 +64,5 @@ def _score(trainer: Trainer, pairs: ScoredPairs, rows: np.ndarray, checkpoint: P
         with lora.disabled(model):
             pairs.scores[rows] = trainer.evaluation_loop(loader, "Prediction", prediction_loss_only=False).predictions
     if world.rank == 0 and trainer.args.do_train and not trainer.args.benchmark:
-        pairs.save(Path(trainer.args.output_dir, _FOLDER, name))
+        with suppress(OSError):  # The Trainer tells of an output_dir that cannot be written.
+            pairs.save(Path(trainer.args.output_dir, _FOLDER, name))

@@ -172,3 +172,9 @@ def test_missing_and_ambiguous_splits(tmp_path):
         split_files(tmp_path, "train", "data")
     with pytest.raises(UserError, match=r"dev\.csv and dev\.json"):
         split_files(tmp_path, "dev", "data")
+
+
+def test_held_out_files_under_other_names_are_never_trained_on(tmp_path):
+    make(tmp_path, "my_train.json", "my_test.json")
+    with pytest.raises(UserError, match="set train_dataset_path"):
+        split_files(tmp_path, "train", "data")
