@@ -83,8 +83,7 @@ class Backprop:
         """The reduced gradients that this rank holds. The first call after a window unscales them."""
         gradients = self.masters.gradients(self.used)
         if self._scaled_by != 1:
-            with paddle.no_grad():
-                scale_(gradients.values(), 1 / self._scaled_by)
+            scale_(gradients.values(), 1 / self._scaled_by)
             self._scaled_by = 1.0
         return gradients
 

@@ -46,9 +46,10 @@ class Clip:
             for name in names:
                 _limit_norm([gradients[name]], whole_square(name), self.rule.clip_norm)
         else:
-            clipped = self.rule([(parameters[name], gradients[name]) for name in names])
-            for name, (_, gradient) in zip(names, clipped, strict=True):
-                gradients[name].copy_(gradient, False)
+            with paddle.no_grad():
+                clipped = self.rule([(parameters[name], gradients[name]) for name in names])
+                for name, (_, gradient) in zip(names, clipped, strict=True):
+                    gradients[name].copy_(gradient, False)
 
 
 def _limit_norm(gradients: Iterable[paddle.Tensor], square: float, limit: float) -> None:
@@ -59,6 +60,6 @@ def _limit_norm(gradients: Iterable[paddle.Tensor], square: float, limit: float)
 def scale_(gradients: Iterable[paddle.Tensor], factor: float) -> None:
     for gradient in gradients:
         if gradient.is_selected_rows():  # has no kernel that works in place
-            gradient.copy_(paddle.scale(gradient, factor), False)
+            gradient.copy_(paddle.scale(gradient.detach(), factor), False)
         else:
-            _C_ops.scale_(gradient, factor, 0.0, True)
+            _C_ops.scale_(gradient.detach(), factor, 0.0, True)

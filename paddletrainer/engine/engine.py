@@ -43,7 +43,7 @@ class Engine:
 
     def prepare(self, optimizer: Any, schedule: Any, criterion: Any) -> None:
         """Take the optimizers and schedules, each one or a list. Load weights before this, and their state after."""
-        self.replicas.add_model()
+        self.replicas.follow_model()
         if isinstance(criterion, paddle.nn.Layer):
             known = set(map(id, self.parameters.values()))
             own = criterion.named_parameters(prefix="criterion")
@@ -140,26 +140,25 @@ class Engine:
     # The parts of an update
 
     def _measure(self, losses: Losses) -> tuple[dict[str, paddle.Tensor], Update]:
+        self.optimizers.refresh()
         trained = self.optimizers.parameters()
         gradients = {
             name: gradient
             for name, gradient in self.gradients().items()
             if name in trained and not trained[name].stop_gradient
         }
-        self._clips = self.optimizers.clips()
-        return gradients, measure(gradients, losses, self._clips, self.replicas)
+        return gradients, measure(gradients, losses, self.optimizers.clips, self.replicas)
 
     def _back_off(self, update: Update, number: int) -> None:
         """All ranks have the same `update`, so they skip or stop together."""
         if not self.precision.back_off():
             raise update.failure(number)
 
-    @paddle.no_grad()
     def _clip(self, gradients: Mapping[str, paddle.Tensor], update: Update) -> None:
         def whole_square(name: str) -> float:
             return update.squared_norms[self.replicas.whole_names[name]]
 
-        for clip in self._clips:
+        for clip in self.optimizers.clips:
             clip.apply(self.parameters, gradients, update.clipped_squares[clip.key], whole_square)
 
     def _step(self, gradients: Mapping[str, paddle.Tensor], rerun: Callable[[], Update], first: Update) -> None:

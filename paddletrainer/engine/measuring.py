@@ -78,6 +78,7 @@ def _totals(of_ranks: Iterable[Iterable[tuple[str, float]]]) -> dict[str, float]
 
 
 def _squared_norm(gradient: paddle.Tensor) -> paddle.Tensor:
+    gradient = gradient.detach()  # Paddle's gradients ask for gradients themselves
     if gradient.is_selected_rows():
         gradient = _C_ops.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
     if gradient.dtype not in (paddle.float32, paddle.float64):
@@ -89,5 +90,5 @@ def _read(scalars: list[Any]) -> list[float]:
     """Bring scalars to the host, waiting for the device once."""
     if paddle.get_device() == "cpu":
         return [float(each.item() if hasattr(each, "item") else each) for each in scalars]
-    on_device = [paddle.to_tensor(each).astype("float64").reshape([1]) for each in scalars]
-    return paddle.concat(on_device).tolist() if on_device else []
+    tensors = [each if isinstance(each, paddle.Tensor) else paddle.to_tensor(each) for each in scalars]
+    return paddle.concat([each.astype("float64").reshape([1]) for each in tensors]).tolist() if tensors else []

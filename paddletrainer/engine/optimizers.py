@@ -1,8 +1,8 @@
 """Any number of optimizers and schedules, stepped as one."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Set
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import ExitStack
 from typing import Any
 
 import paddle
@@ -25,36 +25,32 @@ class Optimizers:
         self._names = {id(parameter): name for name, parameter in named.items()}
         self._are_several = isinstance(optimizer, list | tuple)
         self._shared_limit = max_grad_norm
-        self._takes_closure = [_needs_closure(member) for member in self.members]
-        self._check_disjoint()
+        self._with_closure = [member for member in self.members if _needs_closure(member)]
+        self.needs_closure = bool(self._with_closure)
+        # Closures come last, because they overwrite the gradients.
+        self._order = sorted(self.members, key=self._with_closure.__contains__)
+        self._outline: list[Any] | None = None
+        self.refresh()
 
-    @property
-    def needs_closure(self) -> bool:
-        return any(self._takes_closure)
+    def refresh(self) -> None:
+        """Read the optimizers' parameters and clips again, if a callback has added a group or set another clip."""
+        outline = [(len(group["params"]), group.get("grad_clip")) for each in self.members for group in _groups(each)]
+        if outline == self._outline:
+            return
+        self._outline = outline
+        self._all: dict[str, paddle.Tensor] = {}
+        self._held: dict[int, dict[str, paddle.Tensor]] = {}
+        for member in self.members:
+            held = {self._name(parameter): parameter for group in _groups(member) for parameter in group["params"]}
+            if twice := sorted(held.keys() & self._all.keys()):
+                raise UserError(f"Two optimizers hold {', '.join(twice)}. Give each parameter to one of them.")
+            self._held[id(member)] = held
+            self._all |= held
+        self.clips = self._find_clips()
 
     def parameters(self, member: Any = None) -> dict[str, paddle.Tensor]:
         """What `member`, or else any optimizer, holds, by dotted name."""
-        members = self.members if member is None else [member]
-        return {self._name(held): held for each in members for group in _groups(each) for held in group["params"]}
-
-    def clips(self) -> list[Clip]:
-        """Each optimizer's own clips. Those that are shared and have the same limit are one."""
-        own: list[Clip] = []
-        shared: dict[float, Clip] = {}
-        for index, member in enumerate(self.members):
-            for place, group in enumerate(_groups(member)):
-                rule = group.get("grad_clip")
-                if rule is None and self._are_several and self._shared_limit > 0:
-                    rule = SharedClip(self._shared_limit)
-                if rule is None:
-                    continue
-                names = [self._name(each) for each in group["params"] if getattr(each, "need_clip", True)]
-                clip = Clip(f"{index}.{place}", rule, names)
-                if clip.limit is not None and (self._are_several or isinstance(rule, SharedClip)):
-                    shared.setdefault(clip.limit, Clip(f"shared {clip.limit}", rule, [])).names += names
-                else:
-                    own.append(clip)
-        return [*shared.values(), *own]
+        return self._all if member is None else self._held[id(member)]
 
     def step(
         self,
@@ -63,22 +59,23 @@ class Optimizers:
         closure: Callable[[], paddle.Tensor] | None = None,
     ) -> None:
         """Update the `active` parameters or their stand-ins, whose gradients are clipped already, and no others."""
-        # Closures come last, because they overwrite the gradients.
-        for takes_closure, member in sorted(zip(self._takes_closure, self.members, strict=True), key=lambda x: x[0]):
-            parameters = self.parameters(member)
-            if active.isdisjoint(parameters):
+        for member in self._order:
+            held = self.parameters(member)
+            if active.isdisjoint(held):
                 continue
-            if isinstance(member, paddle.optimizer.AdamW):  # its kernel misreads a sparse gradient, and may crash
-                for parameter in parameters.values():
-                    make_dense(parameter)
-            swaps = {id(parameters[name]): other for name, other in stand_ins.items() if name in parameters}
-            with _swapped(member, swaps) if swaps else nullcontext():
-                if takes_closure:
+            with ExitStack() as undo:
+                if stand_ins:
+                    _swap(member, {id(held[name]): each for name, each in stand_ins.items() if name in held}, undo)
+                if member in self._with_closure:
                     member.step(closure)
                     continue
-                idle = [stand_ins.get(name, held) for name, held in parameters.items() if name not in active]
-                with _without_clips(member), _frozen(idle), _floored(member, parameters):
-                    member.step()
+                if isinstance(member, paddle.optimizer.AdamW):  # its kernel misreads a sparse gradient, and may crash
+                    for parameter in held.values():
+                        make_dense(parameter)
+                _hide((stand_ins.get(name, held[name]) for name in held.keys() - active), undo)
+                _suspend_clips(member, undo)
+                _raise_to_floor(member, held.values(), undo)
+                member.step()
 
     def advance_schedules(self) -> None:
         for schedule in self.schedules:
@@ -99,13 +96,24 @@ class Optimizers:
     def _name(self, parameter: paddle.Tensor) -> str:
         return self._names.setdefault(id(parameter), f"outside_model.{len(self._names)}")
 
-    def _check_disjoint(self) -> None:
-        seen: set[str] = set()
-        for member in self.members:
-            names = self.parameters(member).keys()
-            if twice := sorted(seen & names):
-                raise UserError(f"Two optimizers hold {', '.join(twice)}. Give each parameter to one of them.")
-            seen |= names
+    def _find_clips(self) -> list[Clip]:
+        """Each optimizer's own clips. Those that are shared and have the same limit are one."""
+        own: list[Clip] = []
+        shared: dict[float, Clip] = {}
+        for index, member in enumerate(self.members):
+            for place, group in enumerate(_groups(member)):
+                rule = group.get("grad_clip")
+                if rule is None and self._are_several and self._shared_limit > 0:
+                    rule = SharedClip(self._shared_limit)
+                if rule is None:
+                    continue
+                names = [self._name(each) for each in group["params"] if getattr(each, "need_clip", True)]
+                clip = Clip(f"{index}.{place}", rule, names)
+                if clip.limit is not None and (self._are_several or isinstance(rule, SharedClip)):
+                    shared.setdefault(clip.limit, Clip(f"shared {clip.limit}", rule, [])).names += names
+                else:
+                    own.append(clip)
+        return [*shared.values(), *own]
 
 
 def as_list(one_or_several: Any) -> list[Any]:
@@ -133,55 +141,37 @@ def _groups(optimizer: Any) -> list[dict[str, Any]]:
     return held if held and isinstance(held[0], dict) else [{"params": held, "grad_clip": optimizer._grad_clip}]
 
 
-@contextmanager
-def _without_clips(optimizer: Any) -> Iterator[None]:
-    groups = _groups(optimizer)
-    own, of_groups = optimizer._grad_clip, [group.get("grad_clip") for group in groups]
-    optimizer._grad_clip = None
-    for group in groups:
-        group["grad_clip"] = None
-    try:
-        yield
-    finally:
-        optimizer._grad_clip = own
-        for group, rule in zip(groups, of_groups, strict=True):
-            group["grad_clip"] = rule
-
-
-@contextmanager
-def _swapped(optimizer: Any, others: Mapping[int, paddle.Tensor]) -> Iterator[None]:
+def _swap(optimizer: Any, others: Mapping[int, paddle.Tensor], undo: ExitStack) -> None:
     """Replace parameters, given by id, inside the optimizer's own lists, which several of its attributes share."""
-    lists = [(group["params"], list(group["params"])) for group in _groups(optimizer)]
-    for live, own in lists:
-        live[:] = [others.get(id(parameter), parameter) for parameter in own]
-    try:
-        yield
-    finally:
-        for live, own in lists:
-            live[:] = own
+    for group in _groups(optimizer):
+        live = group["params"]
+        undo.callback(live.__setitem__, slice(None), list(live))
+        live[:] = [others.get(id(parameter), parameter) for parameter in live]
 
 
-@contextmanager
-def _frozen(parameters: list[paddle.Tensor]) -> Iterator[None]:
-    """Hide parameters from an optimizer, which would take a zeroed gradient for a real one."""
-    parameters = [parameter for parameter in parameters if not parameter.stop_gradient]
+def _hide(parameters: Iterable[paddle.Tensor], undo: ExitStack) -> None:
+    """An optimizer would take a zeroed gradient for a real one."""
     for parameter in parameters:
-        parameter.stop_gradient = True
-    try:
-        yield
-    finally:
-        for parameter in parameters:
-            parameter.stop_gradient = False
+        if not parameter.stop_gradient:
+            parameter.stop_gradient = True
+            undo.callback(setattr, parameter, "stop_gradient", False)
 
 
-def _floored(optimizer: Any, parameters: Mapping[str, paddle.Tensor]) -> ExitStack:
+def _suspend_clips(optimizer: Any, undo: ExitStack) -> None:
+    undo.callback(setattr, optimizer, "_grad_clip", optimizer._grad_clip)
+    optimizer._grad_clip = None
+    for group in _groups(optimizer):
+        if (rule := group.get("grad_clip")) is not None:
+            group["grad_clip"] = None
+            undo.callback(group.update, grad_clip=rule)
+
+
+def _raise_to_floor(optimizer: Any, parameters: Iterable[paddle.Tensor], undo: ExitStack) -> None:
     """Raise the factors of parameters whose own rate would be below min_lr. A factor of 0 means off, and stays."""
-    undo = ExitStack()
     if floor := getattr(schedule_of(optimizer), "floor", 0.0):
         lowest = floor / optimizer.get_lr()
-        for parameter in parameters.values():
+        for parameter in parameters:
             factor = parameter.optimize_attr.get("learning_rate", 1.0)
             if 0 < factor < lowest:
                 parameter.optimize_attr["learning_rate"] = lowest
                 undo.callback(parameter.optimize_attr.update, learning_rate=factor)
-    return undo

@@ -39,7 +39,7 @@ def _problems(optimizers: Optimizers, layout: Layout) -> Iterator[str]:
             f"An optimizer that takes a closure, such as LBFGS, needs all weights and gradients on each rank, and "
             f"the layout {layout} divides them. Use data parallel alone, or another optimizer."
         )
-    for clip in optimizers.clips():
+    for clip in optimizers.clips:
         if not clip.works_on_shards:
             yield (
                 f"{type(clip.rule).__name__} would see only one rank's gradients under the layout {layout}. Use "

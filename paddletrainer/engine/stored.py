@@ -34,8 +34,7 @@ class Stored:
 
     def weights(self) -> dict[str, Held]:
         """Parameters and stored buffers. After overwriting them on all ranks, call `weights_changed`."""
-        self._replicas.refresh_buffers()
-        return self._with_shards(self._replicas.kept)
+        return {name: Held(tensor, shard) for name, tensor, shard in self._replicas.kept()}
 
     def weights_changed(self) -> None:
         self._masters.read_weights()

@@ -10,6 +10,7 @@ from paddle import nn
 from paddletrainer import Trainer
 from paddletrainer.errors import NonFiniteError, UserError
 from tests import toys, toys_16
+from tests.benchmarks import layout_memory
 from tests.equivalence import awkward
 from tests.equivalence.awkward import assert_close, build, outcome, whole
 from tests.equivalence.layouts import arguments, logged, run_on
@@ -262,3 +263,47 @@ def test_weights_of_16_bits_follow_their_masters(layout, tmp_path):
         # Each rank rounds its own gradient to 8 bits of mantissa.
         np.testing.assert_allclose(masters["w"], expected["w"], atol=4 * 1e-2 * 2**-6)
         np.testing.assert_allclose(moments["w"], expected_moments["w"], atol=abs(expected_moments["w"]).max() * 2**-6)
+
+
+class Stock(nn.Layer):
+    """Paddle's own layers, some of which reach for weights in unusual ways."""
+
+    def __init__(self):
+        super().__init__()
+        paddle.seed(0)
+        self.convolution = nn.Sequential(nn.Conv1D(40, 40, 1), nn.ReLU())
+        self.attention = nn.TransformerEncoderLayer(40, 2, 40, dropout=0.0)
+        self.memory = nn.LSTM(40, 40)
+        self.head = nn.utils.weight_norm(nn.Linear(40, 40))
+
+    def forward(self, x):
+        return self.head(self.memory(self.attention(self.convolution(x)))[0])
+
+
+class Penalised(Trainer):
+    def compute_loss(self, model, inputs):
+        return super().compute_loss(model, inputs) + model.attention.linear1.weight.square().mean()
+
+
+def train_stock(layout, folder):
+    args = arguments(layout, folder, 2, max_steps=2, **awkward.SETTINGS)
+    values = np.random.default_rng(0).normal(size=(4, 2, 40, 40)).astype("float32")
+    rows = [{"x": x, "labels": labels} for x, labels in values]
+    trainer = Penalised(Stock(), nn.MSELoss(), args, train_dataset=rows)
+    trainer.train()
+    return outcome(trainer)["weights"] | {"eval_loss": trainer.evaluate(rows[:3])["eval_loss"]}
+
+
+def test_stage_3_finds_the_weights_of_paddles_layers_and_of_compute_loss(tmp_path):
+    expected = train_stock("one", tmp_path)
+    for found in run_on("stage3", train_stock, tmp_path):
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("layout", PAIRS)
+def test_memory_divides_as_predicted_and_release_frees_all_gradients(layout, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 128}
+    ranks, prediction = layout_memory.measured(layout, tmp_path, sizes), layout_memory.predicted(layout, sizes)
+    assert layout_memory.worst_error(ranks, prediction) < layout_memory.TOLERANCE
+    for rank in ranks:
+        assert rank["between, released"] == pytest.approx(prediction["weights"] + prediction["optimizer"], rel=0.05)

@@ -1,6 +1,6 @@
 """The policy of a single data rank, which has nothing to share. The others build on it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ import paddle
 
 from paddletrainer.distributed.shard import Shard, describe
 from paddletrainer.distributed.topology import Topology
+from paddletrainer.engine.running import running_tensors
 
 __all__ = ["Replicas"]
 
@@ -23,36 +24,42 @@ class Replicas:
         self.parameters: dict[str, paddle.Tensor] = {}
         #: What this rank updates: a parameter, or its own slice of one. Reduced gradients belong to these.
         self.held: dict[str, paddle.Tensor] = {}
-        #: What this rank keeps of each parameter and stored buffer, and which part of the whole that is.
-        self.kept: dict[str, paddle.Tensor] = {}
+        #: Which part of the whole tensors this rank keeps of each parameter.
         self.shards: dict[str, Shard] = {}
         #: The name that is the same on every layout.
         self.whole_names: dict[str, str] = {}
-        self.add_model()
+        self._outside: list[str] = []
+        self.follow_model()
+        for buffer in running_tensors(model, stored_only=True):
+            topology.replicas.broadcast_(buffer)
 
-    def add_model(self) -> None:
-        """Take in those of the model's tensors that are new."""
-        tensors, described = self.model.state_dict(), describe(self.model, self.topology)
-        parameters = dict(self.model.named_parameters())
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        for stored_name, shard in described.items():
-            self._keep(names.get(id(tensors[stored_name]), stored_name), tensors[stored_name], shard)
-        self.add(parameters)
+    def follow_model(self) -> None:
+        """Take in the model's new parameters, and let go of all that are not the model's."""
+        current = dict(self.model.named_parameters())
+        for name in self.parameters.keys() - current.keys():
+            del self.parameters[name]
+            self.held.pop(name, None)
+        for name, tensor, shard in self._described():
+            if name in current:
+                self._take_in(name, tensor, shard)
+        self._outside = []
+        self.add(current)
 
     def add(self, parameters: Mapping[str, paddle.Tensor]) -> None:
-        """Take in more parameters, such as a criterion's. Every data rank holds and updates all of them."""
+        """Take in parameters that the state dict lacks, such as a criterion's. Every data rank updates all of them."""
         model_ranks = self.topology.model
         owner = self.topology.replicas.rank == 0 and model_ranks.rank == model_ranks.size - 1  # it sees the loss
         for name, parameter in parameters.items():
-            if self.parameters.get(name) is not parameter:
-                self._keep(name, parameter, replace(Shard.whole(name, tuple(parameter.shape)), owner=owner))
-                self.parameters[name] = self.held[name] = parameter
+            if self._take_in(name, parameter, replace(Shard.whole(name, tuple(parameter.shape)), owner=owner)):
+                self._outside.append(name)
 
-    def refresh_buffers(self) -> None:
-        """A layer may have replaced a buffer instead of writing into it. This does not communicate."""
-        for name, tensor in self.model.state_dict().items():
-            if name in self.kept and name not in self.parameters:
-                self.kept[name] = tensor
+    def kept(self) -> Iterator[tuple[str, paddle.Tensor, Shard]]:
+        """What this rank keeps of each parameter and stored buffer, as the model is now. This does not communicate."""
+        for name, tensor, shard in self._described():
+            is_known = tensor is self.parameters.get(name)
+            yield (name, self.held.get(name, tensor), self.shards[name]) if is_known else (name, tensor, shard)
+        for name in self._outside:
+            yield name, self.parameters[name], self.shards[name]
 
     def window(self) -> AbstractContextManager[None]:
         """A block around a window's passes and its `reduce`. A sampled window may lie inside another."""
@@ -74,11 +81,19 @@ class Replicas:
     def publish(self, names: Collection[str]) -> None:
         """Give every rank that keeps one of these weights the values of the rank that updates it."""
 
-    def _keep(self, name: str, tensor: paddle.Tensor, shard: Shard) -> None:
-        if tensor is self.kept.get(name) or tensor is self.parameters.get(name):
-            return
-        self.kept[name], self.shards[name] = tensor, shard
+    def _described(self) -> Iterator[tuple[str, paddle.Tensor, Shard]]:
+        tensors = self.model.state_dict()
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        for name, shard in describe(self.model, self.topology).items():
+            yield names.get(id(tensors[name]), name), tensors[name], shard
+
+    def _take_in(self, name: str, parameter: paddle.Tensor, shard: Shard) -> bool:
+        """Whether it is new. It then starts from the first data rank's values."""
+        if parameter is self.parameters.get(name):
+            return False
+        self.parameters[name] = self.held[name] = self.topology.replicas.broadcast_(parameter)
+        self.shards[name] = shard
         # A fused tensor has blocks of several whole ones, and the same name of its own everywhere.
         names = {box.name for box in shard.boxes}
         self.whole_names[name] = names.pop() if len(names) == 1 else name
-        self.topology.replicas.broadcast_(tensor)
+        return True

@@ -1,6 +1,5 @@
 """Fleet's stage 3, used for slicing, gathering and freeing weights. When to do so is up to the caller."""
 
-import weakref
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,7 +23,7 @@ class SlicedWeights:
 
     def __init__(self, model: paddle.nn.Layer, group: Group) -> None:
         self._group = group
-        self._slicer = _Slicer(weakref.proxy(model), group)
+        self._slicer = _Slicer(model, group)
         self._flow = stage3.TaskFlow(full_param={}, full_grad={}, use_calc={})
         for tensor in (*model.parameters(), *model.buffers()):
             if tensor not in self and tensor._is_initialized():

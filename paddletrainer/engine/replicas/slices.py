@@ -1,7 +1,6 @@
 """Sharding stage 3: each rank of the sharding group keeps and updates one slice of every large parameter."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import paddle
@@ -28,19 +27,16 @@ class Stage3(DataParallel):
         super().__init__(model, topology)
         self._weights = SlicedWeights(model, topology.sharding)
         self._gathering = Gathering(model, self._weights)
-        self._sliced = {name for name, parameter in self.parameters.items() if parameter in self._weights}
         owners = first_owners(self)
-        for name in self._sliced:
+        for name in filter(self._is_sliced, self.parameters):
             piece, flat_range = self._weights.slice_of(self.parameters[name])
             if is_16_bit(piece):  # micro-batches add up here
                 piece.main_grad = None
-            self.held[name] = self.kept[name] = piece
+            self.held[name] = piece
             self.shards[name] = replace(self.shards[name], flat_range=flat_range, owner=owners[name])
 
-    @contextmanager
-    def micro_batch(self) -> Iterator[None]:
-        with self._gathering.passes(timed=True):
-            yield
+    def micro_batch(self) -> AbstractContextManager[None]:
+        return self._gathering.passes(timed=True)
 
     def evaluation_batch(self) -> AbstractContextManager[None]:
         return self._gathering.passes(timed=False)
@@ -49,7 +45,7 @@ class Stage3(DataParallel):
     def accumulated(self, name: str) -> None:
         parameter = self.parameters[name]
         self._gathering.note_gradient(parameter)
-        if name not in self._sliced or gradient_of(parameter) is None:
+        if not self._is_sliced(name) or gradient_of(parameter) is None:
             return
         piece, group = self.held[name], self.topology.sharding
         whole = dense_gradient(parameter).flatten().scale_(1 / group.size)
@@ -68,5 +64,8 @@ class Stage3(DataParallel):
                 "Under sharding=stage3 all ranks must run the same layers in the same order, but they did not. "
                 "Use sharding=stage2 for a model that branches on its data."
             )
-        average([self.held[name] for name in names if name in self._sliced], self.topology.data)
-        super()._average([name for name in names if name not in self._sliced])
+        average([self.held[name] for name in names if self._is_sliced(name)], self.topology.data)
+        super()._average([name for name in names if not self._is_sliced(name)])
+
+    def _is_sliced(self, name: str) -> bool:
+        return self.parameters[name] in self._weights
