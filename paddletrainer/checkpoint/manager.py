@@ -12,8 +12,9 @@ from typing import Any
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.checkpoint import folders, model, output, resume
 from paddletrainer.checkpoint.agreement import together, writing
+from paddletrainer.checkpoint.copier import Copier
 from paddletrainer.checkpoint.signals import StopRequest
-from paddletrainer.checkpoint.snapshot import Snapshot
+from paddletrainer.checkpoint.snapshot import Snapshot, copied_bytes
 from paddletrainer.checkpoint.sources import Source
 from paddletrainer.checkpoint.writer import Save
 from paddletrainer.distributed import topology
@@ -31,6 +32,7 @@ class Checkpoints:
     def __init__(self, args: TrainingArguments) -> None:
         self._args, self._world = args, topology.current().world
         self._stop = StopRequest()
+        self._copier = Copier()
         self._stopped_by = 0
         self._is_training = self._holds_output = False
         self._last_save = time.monotonic()
@@ -49,13 +51,13 @@ class Checkpoints:
                 yield
                 self.wait()
             finally:
-                self._is_training, self._source = False, None
+                self._is_training, self._source, self._copier = False, None, Copier()
                 self._let_writer_end()
         if self._stopped_by:
             notice(f"Stopped by {signal.Signals(self._stopped_by).name}. The checkpoint in {self._output_dir} is safe.")
             raise SystemExit(128 + self._stopped_by)
 
-    def poll(self, state: TrainerState, control: TrainerControl) -> None:
+    def poll(self, state: TrainerState, control: TrainerControl, engine: Engine | None = None) -> None:
         """After an update, act on what any rank has met: a signal, the clock, a request to save, a failed writer."""
         minutes = self._args.save_minutes
         is_due = control.should_save or bool(minutes and time.monotonic() - self._last_save >= 60 * minutes)
@@ -64,6 +66,8 @@ class Checkpoints:
         if has_failed:
             self.wait()
         control.should_save = bool(is_due or stopped_by)
+        if engine and self._args.saves_in_background and not (self._copier.is_used or control.should_save):
+            self._copier.reserve(copied_bytes(self._args, engine))  # the optimizer has its state by now
         if stopped_by:
             self._stopped_by = int(stopped_by)
             state.preempted = control.should_training_stop = True
@@ -93,7 +97,7 @@ class Checkpoints:
                     if self._world.rank == 0:
                         state.save_to_json(save.folder / TRAINER_STATE_NAME)
                         self._warn_of_later_checkpoints(state.global_step)
-                snapshot = Snapshot(args, engine, progress, callbacks, copy=in_background)
+                snapshot = Snapshot(args, engine, progress, callbacks, self._copier if in_background else None)
                 if in_background:
                     self._in_background = save.start(snapshot)
                 else:

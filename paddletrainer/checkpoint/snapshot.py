@@ -4,23 +4,23 @@ import dataclasses
 import json
 import zlib
 from collections.abc import Iterable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paddletrainer import runtime
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.checkpoint import callbacks as callback_state
 from paddletrainer.checkpoint import names, optimizers, values, weights
 from paddletrainer.checkpoint.agreement import together
+from paddletrainer.checkpoint.copier import Copier, Copy
 from paddletrainer.checkpoint.transfer import Collector
 from paddletrainer.distributed import rng
 from paddletrainer.engine import Engine
 from paddletrainer.state import Progress
 
-__all__ = ["Snapshot", "settings_of"]
+__all__ = ["Snapshot", "copied_bytes", "settings_of"]
 
 
 def settings_of(args: TrainingArguments) -> dict[str, Any]:
@@ -34,16 +34,21 @@ def settings_of(args: TrainingArguments) -> dict[str, Any]:
 
 
 class Snapshot:
-    """Taking one is collective. Unless it is a `copy`, it must be written before training goes on."""
+    """Taking one is collective. Without a `copier`, it must be written before training goes on."""
 
     def __init__(
-        self, args: TrainingArguments, engine: Engine, progress: Progress, callbacks: Iterable[Any], copy: bool
+        self,
+        args: TrainingArguments,
+        engine: Engine,
+        progress: Progress,
+        callbacks: Iterable[Any],
+        copier: Copier | None,
     ) -> None:
         self._args, self._engine, self._world = args, engine, engine.topology.world
         self._documents: dict[str, Any] = {}
         held = optimizers.held_names(engine)
-        with together(self._world), ThreadPoolExecutor(runtime.usable_cores()) as copier:
-            self._collect_tensors(callbacks, copier if copy else None)
+        with together(self._world), copier.copying() if copier else nullcontext() as copy:
+            self._parts = _collect_tensors(args, engine, callbacks, copy)
             if self._world.rank == 0:
                 self._documents[names.RUN] = self._run(progress, held)
             states = callback_state.states(callbacks)
@@ -55,26 +60,15 @@ class Snapshot:
         self._documents[names.rank_file(names.STATE, self._world.rank, ".json")] = own
 
     def write(self, folder: Path) -> list[str]:
-        """Write this rank's files and return their names. A copy's memory is given back file by file."""
+        """Write this rank's files and return their names."""
         written = list(self._documents)
         for name, document in self._documents.items():
             (folder / name).write_text(json.dumps(document) + "\n")
-        while self._parts:
-            part, collector = self._parts.popitem()
+        for part, collector in self._parts.items():
             if collector.file.specs:
                 written.append(names.rank_file(part, self._world.rank))
                 collector.file.write(folder / written[-1])
         return written
-
-    def _collect_tensors(self, callbacks: Iterable[Any], copier: Executor | None) -> None:
-        engine = self._engine
-        self._parts = parts = {part: Collector(copier) for part in (names.STATE, names.OPTIMIZER, names.WEIGHTS)}
-        parts[names.WEIGHTS].add_all("", weights.of_model(engine))
-        parts[names.STATE].add_all(names.OUTSIDE_MODEL, weights.outside_model(engine))
-        callback_state.collect_weights(engine, callbacks, parts[names.STATE], names.CALLBACK)
-        if not self._args.ignore_save_lr_and_optim:
-            parts[names.OPTIMIZER].add_all(names.MASTER, engine.stored.masters())
-            optimizers.collect_slots(engine, parts[names.OPTIMIZER], names.SLOT)
 
     def _run(self, progress: Progress, held: list[list[str]]) -> Any:
         keeps_optimizer = self._engine.optimizers.members and not self._args.ignore_save_lr_and_optim
@@ -101,3 +95,29 @@ class Snapshot:
             return f"{array.dtype} {array.shape} {zlib.crc32(array.tobytes())}"
 
         return zlib.crc32(json.dumps({key: values.encode(each, summary, key) for key, each in states.items()}).encode())
+
+
+def copied_bytes(args: TrainingArguments, engine: Engine) -> list[int]:
+    """The size of each tensor on the host that a snapshot would copy now, leaving out those of callbacks."""
+    sizes: list[int] = []
+
+    def measure(array: np.ndarray) -> np.ndarray:
+        sizes.append(array.nbytes)
+        return array
+
+    if args.device == "cpu":
+        _collect_tensors(args, engine, (), measure)
+    return sizes
+
+
+def _collect_tensors(
+    args: TrainingArguments, engine: Engine, callbacks: Iterable[Any], copy: Copy | None
+) -> dict[str, Collector]:
+    parts = {part: Collector(copy) for part in (names.WEIGHTS, names.OPTIMIZER, names.STATE)}
+    parts[names.WEIGHTS].add_all("", weights.of_model(engine))
+    parts[names.STATE].add_all(names.OUTSIDE_MODEL, weights.outside_model(engine))
+    callback_state.collect_weights(engine, callbacks, parts[names.STATE], names.CALLBACK)
+    if not args.ignore_save_lr_and_optim:
+        parts[names.OPTIMIZER].add_all(names.MASTER, engine.stored.masters())
+        optimizers.collect_slots(engine, parts[names.OPTIMIZER], names.SLOT)
+    return parts

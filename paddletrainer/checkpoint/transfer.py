@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 import paddle
 
 from paddletrainer import tensorfile
+from paddletrainer.checkpoint.copier import Copy
 from paddletrainer.checkpoint.pieces import PieceFile, StoredTensors
 from paddletrainer.distributed.shard import Box, Shard
 from paddletrainer.engine.stored import Held
@@ -17,11 +17,11 @@ __all__ = ["Collector", "filled", "load", "misfits"]
 
 
 class Collector:
-    """Puts live tensors into a file. Given `copier` it has them copied now; else they must not change until written."""
+    """Puts live tensors into a file. Without `copy`, they must not change until it is written."""
 
-    def __init__(self, copier: Executor | None = None) -> None:
+    def __init__(self, copy: Copy | None = None) -> None:
         self.file = PieceFile()
-        self._copier = copier
+        self._copy = copy
 
     def add(self, prefix: str, tensor: Any, shard: Shard) -> None:
         """The pieces that this rank owns."""
@@ -48,12 +48,11 @@ class Collector:
         """A function that gives the tensor on the host."""
         is_array = isinstance(tensor, np.ndarray)
         view = (lambda: tensor) if is_array else functools.partial(tensorfile.host_view, tensor)
-        if self._copier is None:
+        if self._copy is None:
             return view
-        if is_array or tensor.place.is_cpu_place():
-            return self._copier.submit(np.copy, view()).result
-        copy = view()
-        return lambda: copy
+        # What comes from a device is a copy already.
+        values = self._copy(view()) if is_array or tensor.place.is_cpu_place() else view()
+        return lambda: values
 
 
 def _piece(values: Callable[[], np.ndarray], shard: Shard, index: int) -> np.ndarray:

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 ROUNDS = 3
-ROWS = [{"input_ids": np.arange(8), "labels": np.arange(1, 9)}] * ROUNDS
-SAVING = {"max_steps": ROUNDS, "save_steps": 1, "per_device_train_batch_size": 1}
+LAST_STEP = 2 * ROUNDS
+ROWS = [{"input_ids": np.arange(8), "labels": np.arange(1, 9)}] * LAST_STEP
+SAVING = {"max_steps": LAST_STEP, "save_steps": 2, "per_device_train_batch_size": 1}
 QUIET = {"disable_tqdm": True, "report_to": "none", "logging_strategy": "no"}
 NEAR_AND_FAR = 10, 1_000_000
 
@@ -30,7 +31,7 @@ def stalls(library, model, folder, settle, **settings):
         def on_save(self, args, state, control, **kwargs):
             seconds.append(time.perf_counter() - self.started)
             settle(trainer)
-            if state.global_step < ROUNDS:
+            if state.global_step < LAST_STEP:
                 shutil.rmtree(Path(folder, f"checkpoint-{state.global_step}"))
             os.sync()
 
@@ -88,10 +89,11 @@ def resuming(source, folder):
 
     class FirstBatch(TrainerCallback):
         def on_load_data_end(self, args, state, control, **kwargs):
-            raise StopIteration(time.perf_counter())
+            seconds[state.global_step].append(time.perf_counter() - started)
+            control.should_training_stop = True
 
     def build():
-        args = TrainingArguments(str(folder), per_device_train_batch_size=1, max_steps=1, **QUIET)
+        args = TrainingArguments(str(folder), per_device_train_batch_size=1, max_steps=1, save_strategy="no", **QUIET)
         trainer = Trainer(model, args=args, train_dataset=ManyRows())
         trainer.remove_callback(PrinterCallback)
         return trainer
@@ -107,10 +109,7 @@ def resuming(source, folder):
         trainer.args.max_steps = len(ManyRows())
         trainer.add_callback(FirstBatch)
         started = time.perf_counter()
-        try:
-            trainer.train(folder / f"checkpoint-{row}")
-        except StopIteration as reached:
-            seconds[row].append(reached.value - started)
+        trainer.train(folder / f"checkpoint-{row}")
     return map(statistics.median, seconds.values())
 
 
@@ -121,7 +120,7 @@ def main():
     source = str(hub.resolve(workloads.MODEL))
     with tempfile.TemporaryDirectory() as folder:
         foreground = our_stalls(source, folder)
-        size, plain = plain_write(Path(folder, f"checkpoint-{ROUNDS}"))
+        size, plain = plain_write(Path(folder, f"checkpoint-{LAST_STEP}"))
     print(f"A save of {size / 1e9:.2f} GB: {foreground:.2f} s, a plain write and flush {plain:.2f} s, ", end="")
     print(f"so {plain / foreground:.0%} of its speed (target: at least 70%)", flush=True)
 
@@ -129,7 +128,7 @@ def main():
         background = our_stalls(source, folder, use_async_save=True)
     print(f"A background save stalls training for {background:.2f} s", end="")
     if python := os.environ.get("TRANSFORMERS_PYTHON"):
-        peer = subprocess.run([python, "-I", __file__, source], check=True, stdout=subprocess.PIPE, text=True)
+        peer = subprocess.run([python, "-I", __file__, source], check=True, capture_output=True, text=True)
         theirs = json.loads(peer.stdout.splitlines()[-1])
         print(
             f", transformers' save for {theirs:.2f} s, ratio {background / theirs:.2f} (target: at most 0.33)", end=""
