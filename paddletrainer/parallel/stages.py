@@ -69,6 +69,7 @@ class _FleetStages:
         self._chunks = model.get_num_virtual_stages()
         self.count = self._degree * self._chunks
         _check_fit(model, topology)
+        _forget_second_names(model)
 
     def run(self, index: int, hidden: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs, labels = self._split(args, kwargs)
@@ -104,6 +105,14 @@ class _FleetStages:
 
 def _packed(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values or None
+
+
+def _forget_second_names(model: PipelineLayer) -> None:
+    """Virtual stages list a shared layer once more, under a name that the model does not have in one process."""
+    shared = set(map(id, model.shared_layers.values()))
+    for chunk in model.get_model_chunks() or ():
+        for name in [name for name, layer in chunk._sub_layers.items() if id(layer) in shared]:
+            del chunk._sub_layers[name]
 
 
 def _check_fit(model: PipelineLayer, topology: Topology) -> None:

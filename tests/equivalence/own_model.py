@@ -104,6 +104,13 @@ class Block(nn.Layer):
         return hidden + self.down(self.up(self.norm(hidden)).tanh()), ids
 
 
+class CopyingBlock(Block):
+    """Fleet's recompute cannot return an input as it is."""
+
+    def forward(self, state):
+        return super().forward((state[0], state[1].clone()))
+
+
 def mean_loss(logits, labels):
     """NaN for a batch without labels, as a user's loss often is."""
     total = nn.functional.cross_entropy(logits, labels, ignore_index=-100, reduction="sum")
@@ -127,11 +134,11 @@ class Whole(nn.Layer):
         return logits if labels is None else (mean_loss(logits, labels), logits)
 
 
-def pipeline(loss_fn=mean_loss, **options):
+def pipeline(loss_fn=mean_loss, block=Block, **options):
     here = topology.current()
     layers = [
         meta_parallel.SharedLayerDesc("tokens", Tokens),
-        *(meta_parallel.LayerDesc(Block, index) for index in range(1, BLOCKS + 1)),
+        *(meta_parallel.LayerDesc(block, index) for index in range(1, BLOCKS + 1)),
         meta_parallel.SharedLayerDesc("tokens", Tokens, Tokens.logits),
     ]
     place = {"topology": fleet.get_hybrid_communicate_group().topology()} if here.hcg else {"num_stages": 1}
