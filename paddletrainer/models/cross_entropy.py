@@ -58,7 +58,7 @@ def accuracy(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> 
     """The share of the tokens whose label has the largest logit. Of equal logits, the first counts."""
     weight, hits = cast(weight, hidden.dtype), []
     for chunk in targets.chunks(hidden.place.is_cpu_place()):
-        logits = widened(paddle.matmul(hidden[chunk], weight, transpose_y=True))
+        logits = widened(kernels.matmul(hidden[chunk], weight, transpose_b=True))
         columns = logits.argmax(-1, keepdim=True)
         mine = logits.take_along_axis(columns, -1).flatten()
         ids = (columns.flatten() + targets.rows.start).astype("float64")
@@ -127,7 +127,7 @@ def _loss_and_errors(
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Each token's loss, and its gradient by this rank's logits: the probabilities, less one at the label."""
     group = targets.group
-    logits = widened(paddle.matmul(states, weight, transpose_y=True))
+    logits = widened(kernels.matmul(states, weight, transpose_b=True))
     places, is_mine = targets.places(chunk, wide_dtype(states.dtype))
     label_logits = group.sum_(paddle.gather(logits.flatten(), places) * is_mine)
     probabilities, log_sums = kernels.softmax(logits)
@@ -144,7 +144,7 @@ def _add_product(total: paddle.Tensor | None, errors: paddle.Tensor, states: pad
     """`total + errors.T @ states`, in place, and where the dtypes allow without a second tensor of that size."""
     if total is not None and total.dtype == errors.dtype:
         return total.addmm_(errors.T, states)
-    part = widened(paddle.matmul(errors, states, transpose_x=True))
+    part = widened(kernels.matmul(errors, states, transpose_a=True))
     return part if total is None else total.add_(part)
 
 

@@ -142,12 +142,16 @@ class Embedding(SlicedLayer):
 
     def __init__(self, name: str, shape: tuple[int, int], region: Region, dtype: paddle.dtype) -> None:
         super().__init__(dtype)
-        self.region, self.rows = region, region.share(shape[0])
+        self.region, self.rows, self.is_head_too = region, region.share(shape[0]), False
         self.hold("weight", [Box.along(name, shape, 0, self.rows.start, len(self.rows))])
 
     def forward(self, ids: np.ndarray, dtype: paddle.dtype) -> paddle.Tensor:
         is_mine = (ids >= self.rows.start) & (ids < self.rows.stop)
-        found = cast(F.embedding(paddle.to_tensor((ids - self.rows.start) * is_mine), self.weight), dtype)
+        # The head's dense gradient comes first, and a CPU adds sparse rows to it without a second table.
+        sparse = self.is_head_too and paddle.get_device() == "cpu" and self.weight.dtype == dtype
+        found = cast(
+            F.embedding(paddle.to_tensor((ids - self.rows.start) * is_mine), self.weight, sparse=sparse), dtype
+        )
         if self.region.group.size == 1:
             return found
         return self.region.leave(found * paddle.to_tensor(is_mine[:, None]).astype(dtype))

@@ -10,6 +10,7 @@ import paddle.nn.functional as F
 from paddletrainer.distributed.shard import Box
 from paddletrainer.models import cross_entropy, shapes
 from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.decoder import Embedding
 from paddletrainer.models.outputs import backward_once
 from paddletrainer.models.parameters import SlicedLayer
 from paddletrainer.models.precision import cast, wide_dtype, widened
@@ -35,11 +36,11 @@ class Wanted(enum.Enum):
 class Head(SlicedLayer):
     """Its weight is [vocabulary, hidden], like the embedding that it may be tied to, and is split the same way."""
 
-    def __init__(self, config: DecoderConfig, region: Region, dtype: paddle.dtype, tied_to: SlicedLayer | None) -> None:
+    def __init__(self, config: DecoderConfig, region: Region, dtype: paddle.dtype, tied_to: Embedding | None) -> None:
         super().__init__(dtype)
         self.region, self.vocab_size, self.rows = region, config.vocab_size, region.share(config.vocab_size)
         if tied_to is not None:
-            self.weight, self.boxes = tied_to.weight, tied_to.boxes
+            self.weight, self.boxes, tied_to.is_head_too = tied_to.weight, tied_to.boxes, True
             return
         name = shapes.EMBEDDING if config.tie_word_embeddings else shapes.HEAD
         self.hold(

@@ -5,6 +5,7 @@ from typing import Any
 
 import paddle
 
+from paddletrainer.models import kernels
 from paddletrainer.models.precision import cast
 
 __all__ = ["Remake", "product"]
@@ -24,12 +25,12 @@ class _Product(paddle.autograd.PyLayer):
         ctx.wanted = not x.stop_gradient, not weight.stop_gradient
         ctx.remake = remake
         ctx.save_for_backward(weight, None if remake or weight.stop_gradient else x)
-        return paddle.matmul(x, weight)
+        return kernels.matmul(x, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
         weight, x = ctx.saved_tensor()
-        for_x = paddle.matmul(gradient, weight, transpose_y=True) if ctx.wanted[0] else None
+        for_x = kernels.matmul(gradient, weight, transpose_b=True) if ctx.wanted[0] else None
         if not ctx.wanted[1]:
             return for_x, None
-        return for_x, paddle.matmul(ctx.remake() if ctx.remake else x, gradient, transpose_x=True)
+        return for_x, kernels.matmul(ctx.remake() if ctx.remake else x, gradient, transpose_a=True)

@@ -9,7 +9,7 @@ from paddletrainer import logs
 from paddletrainer.distributed.group import Group
 from paddletrainer.models.kernels import cpu, fused, plain, trial
 
-__all__ = ["attend", "rms_norm", "rotate", "softmax", "swiglu", "try_fused"]
+__all__ = ["attend", "matmul", "rms_norm", "rotate", "softmax", "swiglu", "try_fused"]
 
 _passed: dict[tuple[str, paddle.dtype], bool] = {}
 _tried_head_dims: set[int] = set()
@@ -42,6 +42,11 @@ def _chosen(name: str) -> Callable[..., Any]:
     return kernel
 
 
+def matmul(a: paddle.Tensor, b: paddle.Tensor, transpose_a: bool = False, transpose_b: bool = False) -> paddle.Tensor:
+    return _matmul(a, b, transpose_a, transpose_b)
+
+
+_matmul = _chosen("matmul")
 attend = _chosen("attend")
 rms_norm = _chosen("rms_norm")
 rotate = _chosen("rotate")

@@ -9,7 +9,12 @@ import paddle.nn.functional as F
 from paddletrainer.models.precision import cast, widened
 from paddletrainer.models.tokens import Samples
 
-__all__ = ["attend", "rms_norm", "rotate", "softmax", "swiglu"]
+__all__ = ["attend", "matmul", "rms_norm", "rotate", "softmax", "swiglu"]
+
+
+def matmul(a: paddle.Tensor, b: paddle.Tensor, transpose_a: bool, transpose_b: bool) -> paddle.Tensor:
+    """The product of two matrices, for use inside hand-written passes. No gradient."""
+    return paddle.matmul(a, b, transpose_a, transpose_b)
 
 
 def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:

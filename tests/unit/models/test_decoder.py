@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 from paddletrainer import Trainer, TrainingArguments
 from paddletrainer.errors import UserError
-from paddletrainer.models import AutoConfig, AutoModelForCausalLM, cross_entropy, precision, shapes
+from paddletrainer.models import AutoConfig, AutoModelForCausalLM, cross_entropy, kernels, lora, precision, shapes
 from paddletrainer.models.head import Head
 from tests.unit.models import tiny
 
@@ -138,6 +140,25 @@ def test_16_bit_weights_train(dtype):
         found = model.state_dict()[name].grad
         assert found.dtype == getattr(paddle, dtype)
         assert np.abs(found.astype("float32").numpy() - gradient).max() < 0.1 * np.abs(gradient).max()
+
+
+@pytest.mark.parametrize(("family", "adapted"), [("qwen3", False), ("gpt2", False), ("qwen2", True)])
+def test_plain_kernels_with_products_in_another_dtype(monkeypatch, family, adapted, chunks):
+    """A GPU's path under autocast. float64 stands in for the 16 bits in which a CPU cannot compute."""
+    model = tiny.disturb(lora.attach(tiny.load(family))) if adapted else tiny.load(family)
+
+    def run():
+        losses = model(**BATCH)[0], model(**BATCH, per_sample=True)[0].mean()
+        return [tiny.gradients(model, loss) for loss in losses]
+
+    expected = run()
+    monkeypatch.setattr(kernels, "cpu", kernels.plain)
+    monkeypatch.setattr(paddle, "is_autocast_enabled", lambda: True)
+    monkeypatch.setattr(paddle, "get_autocast_dtype", lambda: "float64")
+    monkeypatch.setattr(paddle.amp, "auto_cast", lambda **_: contextlib.nullcontext())
+    for found, wanted in zip(run(), expected, strict=True):
+        tiny.assert_close(found, wanted, 1e-4)
+    assert tiny.logits(model, [[1]]).dtype == "float64"
 
 
 def test_products_take_the_dtype_of_autocast(monkeypatch):

@@ -8,7 +8,7 @@ from paddletrainer import runtime
 from paddletrainer.distributed.group import Group
 from paddletrainer.models import kernels
 from paddletrainer.models.kernels import cpu, fused, plain, trial
-from paddletrainer.models.kernels.cpu import blocks
+from paddletrainer.models.kernels.cpu import blocks, memory
 from paddletrainer.models.product import product
 from paddletrainer.models.tokens import Samples
 from tests.unit.models import tiny
@@ -87,6 +87,34 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
         return tiny.gradients(model, model(**tiny.pad(tiny.rows()[:4]))[0])
 
     tiny.assert_close(run(3), run(1), 0)
+
+
+def test_results_are_the_same_from_the_pool(monkeypatch):
+    def run():
+        model = tiny.load("qwen2")
+        return tiny.gradients(model, model(**tiny.pad(tiny.rows()[:4]))[0])
+
+    expected = run()
+    monkeypatch.setattr(memory, "SMALLEST", 1)
+    monkeypatch.setattr(memory, "SEGMENT", 2**16)
+    monkeypatch.setattr(memory, "_segments", [])
+    tiny.assert_close(run(), expected, 1e-6)
+    assert len(memory._segments) > 1
+
+
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 9)), max_size=60))
+def test_the_pool_gives_out_memory_once_and_gets_all_of_it_back(requests):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"SMALLEST": 1, "SEGMENT": 2**18, "_segments": []}.items():
+            patch.setattr(memory, name, value)
+        held = {}
+        for number, (size, slot) in enumerate(requests):
+            # Only a view of the tensor is kept.
+            held[slot] = number, memory.new([size, 1], paddle.float32)[0].fill_(number).flatten()
+        assert all((tensor.numpy() == number).all() for number, tensor in held.values())
+        held.clear()
+        memory.new([2**16], paddle.float32)
+        assert len(memory._segments) == 1
 
 
 def test_flash_attention_is_told_what_each_query_sees(monkeypatch):

@@ -14,7 +14,8 @@ import paddle
 from threadpoolctl import ThreadpoolController
 
 from paddletrainer.models.kernels import plain
-from paddletrainer.models.kernels.cpu.blocks import BLOCK, each, new, view
+from paddletrainer.models.kernels.cpu.blocks import BLOCK, each
+from paddletrainer.models.kernels.cpu.memory import new, view
 from paddletrainer.models.tokens import Run, Samples
 
 __all__ = ["attend"]

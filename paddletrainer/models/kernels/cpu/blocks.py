@@ -10,41 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-import paddle
-from paddle import _C_ops
 
 from paddletrainer import runtime
 
-__all__ = ["BLOCK", "each", "each_row_block", "new", "view"]
+__all__ = ["BLOCK", "each", "each_row_block"]
 
 #: Elements in a block: a few such arrays fit a core's cache, and an operation on one far outlasts its call.
 BLOCK = 2**16
 # More threads would only wait for the interpreter.
 _MOST_THREADS = 8
-_TYPES = {paddle.float32: np.dtype("float32").str, paddle.float64: np.dtype("float64").str}
-_HOST = paddle.CPUPlace()
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-
-
-class _Memory:
-    """Lends a tensor's memory to NumPy, at a fifth of what DLPack costs. A small model would feel that."""
-
-    def __init__(self, tensor: paddle.Tensor) -> None:
-        self._owner = tensor = tensor.detach() if tensor.is_contiguous() else tensor.detach().contiguous()
-        data, shape = (tensor.data_ptr(), False), tuple(tensor.shape)
-        self.__array_interface__ = {"data": data, "shape": shape, "typestr": _TYPES[tensor.dtype], "version": 3}
-
-
-def view(tensor: paddle.Tensor) -> np.ndarray:
-    return np.asarray(_Memory(tensor))
-
-
-def new(shape: Sequence[int], dtype: paddle.dtype) -> tuple[paddle.Tensor, np.ndarray]:
-    """A tensor that is yet to be filled, and its memory."""
-    tensor = _C_ops.empty(list(shape), dtype, _HOST)
-    return tensor, view(tensor)
 
 
 def each_row_block(work: Callable[[slice], Result], rows: int, width: int) -> list[Result]:

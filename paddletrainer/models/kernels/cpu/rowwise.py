@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddletrainer.models.kernels.cpu.blocks import each_row_block, new, view
+from paddletrainer.models.kernels.cpu.blocks import each_row_block
+from paddletrainer.models.kernels.cpu.memory import new, view
 
 __all__ = ["rms_norm", "rotate", "softmax", "swiglu"]
 
