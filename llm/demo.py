@@ -8,7 +8,7 @@ from paddletrainer import cli
 from paddletrainer.recipes import finetune
 
 HERE = Path(__file__).parent
-ORDER = "Order: Could I get two large mochas with oat milk to go?\nTicket:"
+ORDER = "Order: Could I get two large mochas with oat milk?\nTicket:"
 
 
 def demo(flags: list[str]) -> None:

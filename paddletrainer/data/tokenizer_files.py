@@ -1,6 +1,5 @@
 """The files in which Hugging Face and PaddleNLP keep a tokenizer."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from paddletrainer.data.chat import from_paddlenlp_parts
 from paddletrainer.errors import UserError
+from paddletrainer.jsonfile import read_json
 
 # vocab.json and merges.txt do not say how text is split into words, and Qwen2 does not split it as GPT-2 does.
 _QWEN2_WORDS = (
@@ -101,13 +101,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
 def _read_json(file: Path) -> dict[str, Any]:
     """The file's object, which is empty if there is no such file."""
-    try:
-        content = json.loads(_read_text(file)) if file.is_file() else {}
-    except json.JSONDecodeError as error:
-        raise UserError(f"{file}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{file} must hold a JSON object.")
-    return content
+    return read_json(file) if file.is_file() else {}
 
 
 def _read_text(file: Path) -> str:
