@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from paddletrainer.calls import training_steps
 from paddletrainer.data.feed import Feed
 from paddletrainer.distributed import rng
 from paddletrainer.engine import Steps, Update, Window
 from paddletrainer.engine.optimizers import rate_of
 from paddletrainer.errors import UserError
 from paddletrainer.logbook import Logbook
+from paddletrainer.overrides import LossTally
 from paddletrainer.plan import Plan
 from paddletrainer.state import Position, Progress
 from paddletrainer.timers import timed
@@ -31,6 +33,7 @@ class Loop:
         self.args, self.state = trainer.args, progress.state
         self.plan = Plan.make(self.args, feed, progress.position, self.state.global_step)
         self.logbook = Logbook(self.args, trainer.model, progress)
+        self.tally = LossTally(trainer)
         self._ignore_keys = ignore_keys
         self._resumed_draws: rng.RandomState | None = None
         self._learning_rates: list[float] = []
@@ -52,11 +55,17 @@ class Loop:
             self.feed.close()
             trainer.engine.clear()
 
+    def progress_to_save(self) -> Progress:
+        """A run that resumes from an epoch which is being stopped must not go on inside it."""
+        if self.trainer.control.should_epoch_stop and self.progress.position.rows:
+            return replace(self.progress, position=self.plan.next_epoch(self.progress.position))
+        return self.progress
+
     def _run_epoch(self) -> None:
         trainer, position = self.trainer, self.progress.position
         batches = self._begin_epoch(position)
         windows = trainer._training_windows()
-        steps = replace(trainer._steps(), observe=self._observe, before_optimizer=self._before_optimizer)
+        steps = replace(training_steps(trainer), observe=self._observe, before_optimizer=self._before_optimizer)
         while not (trainer.control.should_epoch_stop or trainer.control.should_training_stop):
             self.logbook.start_lap()
             with timed("read-data"):
@@ -64,12 +73,13 @@ class Loop:
             if window is None:
                 break
             figures = self.logbook.record(window, self._update(window, steps), self._learning_rates)
+            self.tally.add(figures.get("loss", 0.0))
             position.rows += self.feed.global_batch
             self.state.global_step += 1
             self.state.consumed_samples += window.rows
             self.state.epoch = self.plan.epochs_done(position)
             trainer._fire("on_step_end", **figures)
-            trainer._checkpoints.poll(self.state, trainer.control)
+            trainer._checkpoints.poll(self.state, trainer.control, trainer.engine)
             self._log_evaluate_save()
         if not self.state.preempted:
             self._end_epoch(position)
@@ -129,13 +139,12 @@ class Loop:
             )
         # A run that stops inside an epoch may later be extended from there.
         if not control.should_training_stop or self.feed.updates_left(position) == 0:
-            self.progress.position = Position(position.epoch + 1)
+            self.progress.position = self.plan.next_epoch(position)
         self.trainer._fire("on_epoch_end")
         self._log_evaluate_save()
 
     def _log_evaluate_save(self) -> None:
         trainer, epoch = self.trainer, self.progress.position.epoch
-        losses = self.progress.since_log.losses.sums.get("loss", 0.0)
         trainer._maybe_log_save_evaluate(
-            losses, trainer.model_wrapped, epoch, self._ignore_keys, inputs=self._last_inputs
+            self.tally.total, trainer.model_wrapped, epoch, self._ignore_keys, inputs=self._last_inputs
         )

@@ -40,6 +40,11 @@ def loss_of(outputs: Any) -> paddle.Tensor:
         report_loss_parts(outputs.get("loss_parts", {}))
     else:
         loss = outputs[0] if isinstance(outputs, list | tuple) else outputs
+    return loss if isinstance(loss, paddle.Tensor) else one_number(loss)
+
+
+def one_number(loss: Any) -> paddle.Tensor:
+    """Training insists on it, as a loss for each row cannot be told from a model's predictions."""
     if not isinstance(loss, paddle.Tensor) or loss.size != 1:
         found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, paddle.Tensor) else type(loss).__name__
         raise UserError(
@@ -57,24 +62,28 @@ def unasked_loss(outputs: Any) -> paddle.Tensor | None:
     return first if isinstance(first, paddle.Tensor) and first.ndim == 0 else None
 
 
-def logits_of(outputs: Any, ignore_keys: Sequence[str], has_loss: bool) -> Any:
+def logits_of(outputs: Any, ignore_keys: Sequence[str], loss: paddle.Tensor | None) -> Any:
     """All outputs but the loss. A single one is unwrapped."""
     if isinstance(outputs, Mapping):
         ignored = {*ignore_keys, "loss", "loss_parts"}
         rest = [value for key, value in outputs.items() if key not in ignored]
-    elif isinstance(outputs, list | tuple):
-        rest = list(outputs[1:] if has_loss and _is_loss(outputs[0]) else outputs)
     else:
-        rest = [] if has_loss and _is_loss(outputs) else [outputs]
+        rest = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        if loss is not None and _starts_with_loss(rest, loss):
+            del rest[0]
     rest = [value for value in rest if value is not None]
     if len(rest) == 1 and isinstance(rest[0], Mapping | list | tuple):  # the model's outputs, behind a criterion's loss
-        return logits_of(rest[0], ignore_keys, has_loss=False)
+        return logits_of(rest[0], ignore_keys, loss=None)
     return rest[0] if len(rest) == 1 else tuple(rest) or None
 
 
-def _is_loss(output: Any) -> bool:
-    # An overridden compute_loss may hand back the model's outputs without the loss in front.
-    return isinstance(output, paddle.Tensor) and output.ndim <= 1 and output.size == 1
+def _starts_with_loss(outputs: Sequence[Any], loss: paddle.Tensor) -> bool:
+    """An overridden compute_loss may give the model's own loss there, perhaps one for each row, or none at all.
+
+    Sizes must not decide, or a batch of one row would be read in another way than the rest.
+    """
+    first = outputs[0] if outputs else None
+    return first is loss or (isinstance(first, paddle.Tensor) and first.ndim <= (1 if outputs[1:] else 0))
 
 
 def find_labels(inputs: Any, label_names: Sequence[str]) -> Any:

@@ -1,13 +1,16 @@
-"""Which of the Trainer's methods a user has replaced."""
+"""Which of the Trainer's methods a user has replaced, and what those replacements count on."""
 
 import functools
 import inspect
+import time
 from collections.abc import Callable
 from typing import Any
 
+import paddle
+
 from paddletrainer.logs import warn_once
 
-__all__ = ["overridden_methods", "takes", "warn_of_uncalled_hooks"]
+__all__ = ["LossTally", "overridden_methods", "takes", "warn_of_uncalled_hooks"]
 
 # PaddleNLP's Trainer calls these, and ours does not.
 _UNCALLED_HOOKS = {
@@ -51,8 +54,31 @@ def _parameters(function: Callable[..., Any]) -> tuple[frozenset[str], bool]:
     return frozenset(parameters), any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
-def warn_of_uncalled_hooks(trainer: Any) -> None:
+def warn_of_uncalled_hooks(trainer: Any, base: type) -> None:
     for cure, names in _UNCALLED_HOOKS.items():
         for name in names.split():
-            if hasattr(type(trainer), name):
+            if getattr(type(trainer), name, None) is not getattr(base, name, None):
                 warn_once(f"{type(trainer).__name__} defines {name}, which this Trainer never calls. {cure}")
+
+
+class LossTally:
+    """The `tr_loss` of `_maybe_log_save_evaluate`, and the attributes with which an override writes its own logs.
+
+    As in PaddleNLP, `total` sums the losses of the updates, and whoever logs them sets it to zero.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self.total = trainer, paddle.zeros([], "float32")
+        self._is_read = "_maybe_log_save_evaluate" in trainer._overridden()
+        trainer._total_loss_scalar = 0.0
+        self.restart()
+
+    def add(self, loss: float) -> None:
+        if self._is_read:
+            self.total.scale_(bias=loss)
+
+    def restart(self) -> None:
+        if self._is_read:
+            self.total.zero_()
+        self._trainer._globalstep_last_logged = self._trainer.state.global_step
+        self._trainer._globalstep_last_start_time = time.time()

@@ -31,10 +31,14 @@ class Plan:
             return cls(args, feed, args.max_steps, math.ceil(args.max_steps / per_epoch))
         whole = max(1, math.floor(round(per_epoch * args.num_train_epochs, 6))) if args.num_train_epochs else 0
         passed = (position.epoch + 1) * per_epoch - (feed.updates_left(position) or 0)
-        return cls(args, feed, steps_made + max(0, whole - passed), math.ceil(args.num_train_epochs))
+        left = max(0, whole - passed + position.forgone)
+        return cls(args, feed, steps_made + left, math.ceil(args.num_train_epochs))
 
     def goes_on(self, position: Position, steps_made: int) -> bool:
         return steps_made < self.max_steps and (self.args.max_steps > 0 or position.epoch < self.epochs)
+
+    def next_epoch(self, position: Position) -> Position:
+        return Position(position.epoch + 1, 0, position.forgone + (self.feed.updates_left(position) or 0))
 
     def epochs_done(self, position: Position) -> float:
         """Data without a length counts as one epoch of `max_steps`, as in PaddleNLP."""

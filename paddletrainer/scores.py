@@ -1,13 +1,15 @@
 """The metric that chooses the best model."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from paddletrainer.arguments import TrainingArguments
+from paddletrainer.arguments import IntervalStrategy, TrainingArguments
 from paddletrainer.errors import UserError
+from paddletrainer.state import PREFIX_CHECKPOINT_DIR, TrainerState
 
-__all__ = ["find_score", "improvement", "require_score"]
+__all__ = ["find_score", "improvement", "track_best"]
 
 
 def find_score(args: TrainingArguments, metrics: Mapping[str, Any]) -> float | None:
@@ -16,12 +18,20 @@ def find_score(args: TrainingArguments, metrics: Mapping[str, Any]) -> float | N
     return None if score is None else float(score)
 
 
-def require_score(args: TrainingArguments, metrics: Mapping[str, Any]) -> float:
-    score = find_score(args, metrics)
-    if score is None:
+def track_best(args: TrainingArguments, state: TrainerState, metrics: Mapping[str, Any]) -> bool:
+    """Record a score that beats the best. Returns whether that needs a checkpoint of this step."""
+    if args.metric_for_best_model is None:
+        return False
+    if (score := find_score(args, metrics)) is None:
         names = ", ".join(sorted(name for name in metrics if name.startswith("eval_")))
         raise UserError(f'metric_for_best_model="{args.metric_for_best_model}" is none of the metrics: {names}.')
-    return score
+    if not improvement(args, score, state.best_metric) > 0:
+        return False
+    state.best_metric = score
+    if IntervalStrategy(args.save_strategy) is IntervalStrategy.NO:
+        return False
+    state.best_model_checkpoint = os.path.join(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+    return True
 
 
 def improvement(args: TrainingArguments, score: float, best: float | None) -> float:

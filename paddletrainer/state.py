@@ -95,6 +95,8 @@ class Position:
 
     epoch: int = 0
     rows: int = 0
+    # The updates that earlier epochs left unmade. The length of the schedule still counts them.
+    forgone: int = 0
 
 
 @dataclass

@@ -1,9 +1,9 @@
 """The Trainer: what users call, and the methods that they override. `loop.py` drives it."""
 
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from paddletrainer import objective, results, timers
+from paddletrainer import calls, objective, results, sampling, timers
 from paddletrainer.arguments import IntervalStrategy, TrainingArguments
 from paddletrainer.callbacks.flow import DefaultFlowCallback
 from paddletrainer.callbacks.handler import CallbackHandler
@@ -21,12 +21,12 @@ from paddletrainer.callbacks.trackers import reporting_callbacks
 from paddletrainer.checkpoint import Checkpoints
 from paddletrainer.data.collating import default_collator
 from paddletrainer.data.columns import without_unused_columns
-from paddletrainer.data.feed import Feed, shared_with_model_ranks
-from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, batches_of, has_length, is_stream
+from paddletrainer.data.feed import Feed
+from paddletrainer.data.loading import IndexedLoader, StreamLoader, has_length, is_stream
 from paddletrainer.data.order import Batching, GlobalBatchSampler
 from paddletrainer.data.windows import Windows
 from paddletrainer.distributed import rng
-from paddletrainer.engine import Engine, Steps
+from paddletrainer.engine import Engine
 from paddletrainer.engine.optimizers import as_list, rate_of, schedule_of
 from paddletrainer.errors import UserError
 from paddletrainer.evaluation import Evaluation, gather_rows, pad_across
@@ -37,12 +37,10 @@ from paddletrainer.memory import MemoryTracker
 from paddletrainer.nested import map_leaves, to_tensors
 from paddletrainer.optimization import defaults
 from paddletrainer.overrides import overridden_methods, takes, warn_of_uncalled_hooks
-from paddletrainer.scores import find_score, improvement, require_score
+from paddletrainer.scores import find_score, track_best
 from paddletrainer.state import (
-    PREFIX_CHECKPOINT_DIR,
     TRAINER_STATE_NAME,
     EvalLoopOutput,
-    Position,
     PredictionOutput,
     Progress,
     TrainerControl,
@@ -84,9 +82,8 @@ class Trainer:
         self._memory_tracker = MemoryTracker(args.skip_memory_metrics)
         self._memory_tracker.start()
         rng.set_seed(args.seed)
-        warn_of_uncalled_hooks(self)
+        warn_of_uncalled_hooks(self, Trainer)
 
-        self.model = self.model_wrapped = model
         self.criterion, self.tokenizer = criterion, tokenizer
         self.data_collator = default_collator(tokenizer) if data_collator is None else data_collator
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -104,14 +101,7 @@ class Trainer:
 
         timers.disable_timers() if args.skip_profile_timer else timers.set_timers()
         self.timers = timers.get_timers()
-        if args.recompute:
-            for layer in model.sublayers(include_self=True):
-                if hasattr(layer, "enable_recompute"):
-                    layer.enable_recompute = True
-        self.engine = Engine(model, args, overridden_methods(self, Trainer))
-        self.scaler, self.amp_dtype = self.engine.precision.scaler, self.engine.precision.amp_dtype
-        self.do_grad_scaling = self.scaler is not None
-        self.enable_autocast_context_manager = self.amp_dtype is not None
+        self._take_model(model)
         self._checkpoints = Checkpoints(args)
 
         builtin = [*DEFAULT_CALLBACKS, *reporting_callbacks(args), *[TokenCounter] * args.count_trained_tokens]
@@ -123,6 +113,31 @@ class Trainer:
         self._fire("on_init_end")
         self._memory_tracker.stop_and_update_metrics()
 
+    @property
+    def model(self) -> Layer:
+        """Another may be assigned. During `train`, it is only evaluated in the trained one's place."""
+        return self._assigned_model
+
+    @model.setter
+    def model(self, model: Layer) -> None:
+        self._assigned_model = model
+        if hasattr(self, "callback_handler") and not self.is_in_train and model is not self.engine.model:
+            self._take_model(model)
+            self.callback_handler.model, self.callback_handler.engine = model, self.engine
+            if self.optimizer is self._default_optimizer:
+                self.optimizer = None
+
+    def _take_model(self, model: Layer) -> None:
+        self._assigned_model = self.model_wrapped = model
+        if self.args.recompute:
+            for layer in model.sublayers(include_self=True):
+                if hasattr(layer, "enable_recompute"):
+                    layer.enable_recompute = True
+        self.engine = Engine(model, self.args, self._overridden())
+        self.scaler, self.amp_dtype = self.engine.precision.scaler, self.engine.precision.amp_dtype
+        self.do_grad_scaling = self.scaler is not None
+        self.enable_autocast_context_manager = self.amp_dtype is not None
+
     # Training
 
     def train(
@@ -130,7 +145,7 @@ class Trainer:
     ) -> TrainOutput:
         """Train from the start, from a checkpoint's folder, or with True from the newest in `output_dir`."""
         self._memory_tracker.start()
-        with self._checkpoints.training(), self._training():
+        with self._checkpoints.training(), self._marked_as_training():
             loop = self._run(self._checkpoints.find(resume_from_checkpoint), ignore_keys_for_eval)
             if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.state.preempted:
                 self._checkpoints.wait()
@@ -154,7 +169,7 @@ class Trainer:
         return loss.detach()
 
     def compute_loss(self, model: Layer, inputs: Any, return_outputs: bool = False) -> Any:
-        """The mean loss of a batch, or `(loss, outputs)`."""
+        """The loss of a batch, or `(loss, outputs)`."""
         if not isinstance(inputs, Mapping):
             raise UserError(
                 f"A batch must be a dict of the model's arguments, not a {type(inputs).__name__}. "
@@ -175,27 +190,14 @@ class Trainer:
 
         It leaves no trace: the run is the same to the bit with or without it. Every rank must draw equally many.
         """
-        with rng.preserved():
-            loop = self._loop if self.is_in_train else None
-            feed, position = (loop.feed, loop.progress.position) if loop else (self._feed(), Position())
-            batches = feed.sample(n, position, self.state.global_step)
-            windows, drawn = self._training_windows(), iter(batches)
-            ready = [window for window in iter(lambda: windows.take(drawn, 1), None) if window.items]
-            draws = rng.capture()
-        if n > 0 and not ready:
-            raise UserError("There is no training batch with labels to take gradients from.")
-        for window in itertools.islice(itertools.cycle(ready), n):
-            with rng.preserved(), self._borrowing_model(training=True):
-                rng.restore(draws)
-                gradients = self.engine.sample(window, self._steps())
-                draws = rng.capture()
-            yield gradients
+        return sampling.sample_gradients(self, n)
 
     def _run(self, checkpoint: Path | None, ignore_keys_for_eval: Any) -> Loop:
         if IntervalStrategy(self.args.evaluation_strategy) is not IntervalStrategy.NO:
             self._check_can_evaluate()
         self.engine.check_trainable()
-        feed = self._feed()
+        self.callback_handler.train_dataloader = loader = self.get_train_dataloader()
+        feed = Feed(loader, self.args)
         progress = None
         if checkpoint:
             self._load_from_checkpoint(str(checkpoint))
@@ -221,49 +223,27 @@ class Trainer:
         """Do what `self.control` asks for. Logs still see the update's gradients; evaluations and saves do not."""
         assert self._loop is not None
         if self.control.should_log and (logs := self._loop.logbook.close_interval()):
+            self._loop.tally.restart()
             self.log(logs | self.callback_handler.training_logs(self.engine), **kwargs)
         if self.control.should_evaluate or self.control.should_save:
             self.engine.clear()
         metrics = None
         if self.control.should_evaluate:
             metrics = self._evaluate_each(self.eval_dataset, ignore_keys_for_eval, "eval")
-            self._track_best(metrics)
+            if (score := find_score(self.args, metrics)) is not None:
+                self.engine.optimizers.report_score(score)
+            # Even between the regular saves, so that the best score always has its checkpoint.
+            self.control.should_save |= track_best(self.args, self.state, metrics)
         if self.control.should_save:
             self._save_checkpoint(model, metrics=metrics)
             self._fire("on_save")
 
-    def _track_best(self, metrics: Mapping[str, Any]) -> None:
-        args, state = self.args, self.state
-        if (score := find_score(args, metrics)) is not None:
-            self.engine.optimizers.report_score(score)
-        if args.metric_for_best_model is None:
-            return
-        if improvement(args, score := require_score(args, metrics), state.best_metric) > 0:
-            state.best_metric = score
-            if IntervalStrategy(args.save_strategy) is not IntervalStrategy.NO:
-                # Saved even between the regular saves, so that the best score always has its checkpoint.
-                state.best_model_checkpoint = os.path.join(
-                    args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-                )
-                self.control.should_save = True
-
-    def _steps(self) -> Steps:
-        """What the engine calls."""
-        wants_position = takes(self.training_step, "step_control")
-
-        def train(inputs: Any, position: int) -> paddle.Tensor:
-            keywords = {"step_control": position} if wants_position else {}
-            return self.training_step(self.model_wrapped, self._for_loss_only(inputs), **keywords)
-
-        def loss(inputs: Any) -> paddle.Tensor:
-            inputs = self._prepare_inputs(self._for_loss_only(inputs))
-            with self.autocast_smart_context_manager():
-                return self.compute_loss(self.model_wrapped, inputs)
-
-        return Steps(train, loss, overridden_methods(self, Trainer))
+    def _enable_delay_scale_loss(self) -> bool:
+        """Overrides of `training_step` ask this. They always divide by the accumulation count themselves."""
+        return False
 
     @contextmanager
-    def _training(self) -> Iterator[None]:
+    def _marked_as_training(self) -> Iterator[None]:
         self.is_in_train = True
         try:
             yield
@@ -320,7 +300,7 @@ class Trainer:
 
     def _wrap_model(self, model: Layer, training: bool = True) -> Layer:
         """The model as the layout runs it."""
-        return self.engine.wrapped if model is self.model else model
+        return self.engine.wrapped if model is self.engine.model else model
 
     # Evaluation
 
@@ -356,37 +336,13 @@ class Trainer:
         max_eval_iters: int = -1,
     ) -> EvalLoopOutput:
         """Run `prediction_step` over a loader, or over `max_eval_iters` batches of its live iterator."""
-        args, replicas = self.args, self.engine.topology.replicas
-        loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        dataset = getattr(dataloader, "dataset", None)
-        may_repeat = replicas.size > 1 and has_length(dataset) and not is_stream(dataset)
-        evaluation = Evaluation(replicas, self.compute_metrics, args.batch_eval_metrics)
-        evaluation.limit = len(dataset) if may_repeat else None
-        evaluation.keeps_outputs = description == "Prediction" or not args.batch_eval_metrics
-        weighting = "rows" if args.loss_weighting == "batches" else args.loss_weighting
-        windows = Windows(replicas, self._item_counter(weighting), self.engine.evaluation_size, keeps_unlabelled=True)
-        batches = itertools.islice(
-            batches_of(adopt(dataloader, args.seed)), max_eval_iters if max_eval_iters > 0 else None
-        )
-        batches = shared_with_model_ranks(batches, args)
-
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         self.callback_handler.eval_dataloader = dataloader
-        model = self._wrap_model(self.model, training=False)
-        with self._borrowing_model(training=False), self.callback_handler.while_evaluating(self.engine):
-            while window := windows.take(batches, 1):
-                outputs = None, None
-                for batch in window.batches:
-                    losses, own_outputs = self._evaluate_batch(model, batch.inputs, loss_only, ignore_keys)
-                    if window.own:
-                        evaluation.add_losses(losses, batch.weight * window.items)
-                        outputs = own_outputs
-                evaluation.rows += window.rows
-                if not loss_only:
-                    evaluation.add_outputs(*map(self._nested_gather, outputs))
-                self._fire("on_prediction_step")
-        if not evaluation.rows:
+        evaluation = Evaluation(self, loss_only, ignore_keys, keeps_outputs=description == "Prediction")
+        findings = evaluation.run(dataloader, max_eval_iters)
+        if not findings.rows:
             raise UserError(f"The data set for {description.lower()} is empty.")
-        return evaluation.finish(metric_key_prefix)
+        return findings.finish(metric_key_prefix)
 
     def prediction_step(
         self, model: Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
@@ -402,19 +358,12 @@ class Trainer:
                 loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
             else:
                 loss = outputs = self.compute_loss(model, inputs)
+        mean = loss.mean() if loss is not None and loss.ndim else loss
         if prediction_loss_only:
-            return loss, None, None
+            return mean, None, None
         if ignore_keys is None:
             ignore_keys = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", None) or ()
-        return loss, objective.logits_of(outputs, ignore_keys, has_loss=loss is not None), labels
-
-    def _evaluate_batch(self, model: Layer, inputs: Any, loss_only: bool, ignore_keys: Any) -> tuple[Any, Any]:
-        inputs = self._for_loss_only(inputs) if loss_only else inputs
-        with paddle.no_grad(), self.engine.replicas.evaluation_batch(), objective.collect_loss_parts() as parts:
-            loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
-            if logits is not None and self.preprocess_logits_for_metrics is not None:
-                logits = self.preprocess_logits_for_metrics(logits, labels)
-        return {"loss": loss, **parts}, (logits, labels)
+        return mean, objective.logits_of(outputs, ignore_keys, loss), labels
 
     def _timed_loop(self, loader: Any, description: str, loss_only: Any, ignore_keys: Any, prefix: str) -> Any:
         started = perf_counter()
@@ -443,25 +392,11 @@ class Trainer:
         return metrics
 
     def _check_can_evaluate(self) -> None:
-        finds_own_data = {"evaluate", "get_eval_dataloader"} & overridden_methods(self, Trainer)
+        finds_own_data = {"evaluate", "get_eval_dataloader"} & self._overridden()
         if self.eval_dataset is None and self.args.should_load_dataset and not finds_own_data:
             raise UserError(
                 'Evaluation is on, but there is no eval_dataset. Give one, or set evaluation_strategy="no".'
             )
-
-    @contextmanager
-    def _borrowing_model(self, training: bool) -> Iterator[None]:
-        """Use the model in a mode, and leave each layer in the one that it had."""
-        modes = [(layer, layer.training) for layer in self.model_wrapped.sublayers(include_self=True)]
-        past, self._past = self._past, None
-        self.model_wrapped.train() if training else self.model_wrapped.eval()
-        try:
-            yield
-        finally:
-            self._past = past
-            self.model_wrapped.train() if modes[0][1] else self.model_wrapped.eval()
-            for layer, was_training in modes:
-                layer.training = was_training
 
     def _nested_gather(self, tensors: Any) -> Any:
         return gather_rows(tensors, self.engine.topology.replicas)
@@ -472,14 +407,16 @@ class Trainer:
     # Data
 
     def get_train_dataloader(self) -> Any:
-        return self._loader(self.train_dataset, "train_dataset", self._get_train_sampler, training=True)
+        return self._build_loader(self.train_dataset, "train_dataset", self._get_train_sampler, training=True)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        return self._loader(dataset, "eval_dataset", lambda: self._get_eval_sampler(dataset), training=False)
+        return self._build_loader(dataset, "eval_dataset", lambda: self._get_eval_sampler(dataset), training=False)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._loader(test_dataset, "test_dataset", lambda: self._get_eval_sampler(test_dataset), training=False)
+        return self._build_loader(
+            test_dataset, "test_dataset", lambda: self._get_eval_sampler(test_dataset), training=False
+        )
 
     def _get_train_sampler(self) -> Any:
         """This data rank's batches of row numbers, or None for a stream."""
@@ -521,7 +458,7 @@ class Trainer:
     def autocast_smart_context_manager(self) -> AbstractContextManager[Any]:
         return self.engine.precision.autocast() if self.enable_autocast_context_manager else nullcontext()
 
-    def _loader(self, dataset: Any, name: str, make_sampler: Callable[[], Any], training: bool) -> Any:
+    def _build_loader(self, dataset: Any, name: str, make_sampler: Callable[[], Any], training: bool) -> Any:
         args = self.args
         if not args.should_load_dataset:
             return None
@@ -531,35 +468,17 @@ class Trainer:
         common = self.data_collator, args.dataloader_num_workers, args.seed
         if not self._is_iterable_dataset(dataset):
             return IndexedLoader(dataset, make_sampler(), *common)
-        is_own = args.dataset_is_sharded or getattr(dataset, "is_sharded", False)
-        return StreamLoader(dataset, self._batching(training, sliced=not is_own), *common)
+        batching = self._batching(training)
+        if args.dataset_is_sharded or getattr(dataset, "is_sharded", False):
+            batching = replace(batching, rank=0, ranks=1)
+        return StreamLoader(dataset, batching, *common)
 
-    def _batching(self, training: bool, sliced: bool = True) -> Batching:
-        args = self.args
-        rank, ranks = (args.dataset_rank, args.dataset_world_size) if sliced else (0, 1)
-        if not training:
-            return Batching(args.per_device_eval_batch_size, 1, rank, ranks)
-        accumulation = args.gradient_accumulation_steps
-        return Batching(args.per_device_train_batch_size, accumulation, rank, ranks, args.dataloader_drop_last)
-
-    def _feed(self) -> Feed:
-        self.callback_handler.train_dataloader = loader = self.get_train_dataloader()
-        return Feed(loader, self.args)
+    def _batching(self, training: bool) -> Batching:
+        return Batching.of(self.args, training)
 
     def _training_windows(self) -> Windows:
-        count = self._item_counter(self.args.loss_weighting)
+        count = calls.item_counter(self, self.args.loss_weighting)
         return Windows(self.engine.topology.replicas, count, self.engine.window_size)
-
-    def _item_counter(self, weighting: str) -> Callable[[Any], float]:
-        counters = self.criterion, self.model
-        return lambda inputs: objective.count_loss_items(inputs, weighting, self.label_names, counters)
-
-    def _for_loss_only(self, inputs: Any) -> Any:
-        """Let the model skip its other outputs, unless the user's code may look at them."""
-        if not hasattr(self.model, "training_inputs") or self.criterion is not None:
-            return inputs
-        sees_outputs = {"compute_loss", "training_step", "prediction_step"} & overridden_methods(self, Trainer)
-        return inputs if sees_outputs else self.model.training_inputs(inputs)
 
     # Saving
 
@@ -573,7 +492,9 @@ class Trainer:
         self._checkpoints.save_model(Path(output_dir or self.args.output_dir), self.engine, tokenizer, state_dict)
 
     def _save_checkpoint(self, model: Layer, metrics: Any = None) -> None:
-        progress = self._loop.progress if self._loop else Progress(self.state)
+        if metrics:  # for an override of `_maybe_log_save_evaluate`, which leaves this to the save
+            track_best(self.args, self.state, metrics)
+        progress = self._loop.progress_to_save() if self._loop else Progress(self.state)
         with self._checkpoints.saving(self.engine, progress, self.callback_handler.callbacks) as folder:
             self.save_model(str(folder))
 
@@ -626,6 +547,9 @@ class Trainer:
 
     def _fire(self, event: str, **keywords: Any) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **keywords)
+
+    def _overridden(self) -> frozenset[str]:
+        return overridden_methods(self, Trainer)
 
     def _placed(self, state: TrainerState) -> TrainerState:
         state.is_world_process_zero = self.is_world_process_zero()

@@ -60,14 +60,35 @@ class DataCollatorWithPadding:
         if not isinstance(rows[0], Mapping) or "input_ids" not in rows[0]:
             return default_data_collator(rows)
         lengths = [len(row["input_ids"]) for row in rows]
+        fills = self._fills(rows, lengths)
         padded = [dict(row) for row in rows]
-        for key, value in self._fills(rows, lengths).items():
+        # Without a pad token, a real tokenizer refuses, and its EOS serves here.
+        lacks_pad_token = "input_ids" in fills and getattr(self.tokenizer, "pad_token_id", None) is None
+        if hasattr(self.tokenizer, "pad") and not lacks_pad_token:
+            self._let_tokenizer_pad(padded)
+        elif "input_ids" not in fills and len(set(lengths)) > 1:
+            raise UserError("The rows differ in length, but the tokenizer has no pad token. Set its pad_token.")
+        elif "attention_mask" in getattr(self.tokenizer, "model_input_names", ["attention_mask"]):
             for row, length in zip(padded, lengths, strict=True):
-                row[key] = self._pad(row.get(key, [1] * length), max(lengths) - length, value)
+                row.setdefault("attention_mask", self._pad([1] * length, max(lengths) - length, 0))
+        longest = max(len(row["input_ids"]) for row in padded)
+        for key, fill in fills.items():
+            for row in padded:
+                row[key] = self._pad(row[key], longest - len(row[key]), fill)
         return default_data_collator(padded)
 
+    def _let_tokenizer_pad(self, rows: list[dict[str, Any]]) -> None:
+        """It knows its model's own ways, such as masks with several axes. It wants lists, and leaves labels alone."""
+        keys = [key for key, value in rows[0].items() if np.ndim(value) and key not in ("labels", *_LABEL_KEYS)]
+        inputs = [
+            {key: row[key] if np.ndim(row[key]) > 1 else np.asarray(row[key]).tolist() for key in keys} for row in rows
+        ]
+        for key, column in self.tokenizer.pad(inputs, padding=True).items():
+            for row, value in zip(rows, column, strict=True):
+                row[key] = np.asarray(value, row[key].dtype) if isinstance(row.get(key), np.ndarray) else value
+
     def _fills(self, rows: Sequence[Mapping[str, Any]], lengths: list[int]) -> dict[str, int]:
-        """What to pad with, for the mask and for each key that has one entry per token."""
+        """What to pad with, for each key that has one entry per token."""
         known = {"token_type_ids": getattr(self.tokenizer, "pad_token_type_id", 0), "special_tokens_mask": 1}
         known |= dict.fromkeys(("labels", *_LABEL_KEYS), PADDING)
         fills = {
@@ -75,16 +96,14 @@ class DataCollatorWithPadding:
             for key in rows[0]
             if all(np.shape(row.get(key))[:1] == (length,) for row, length in zip(rows, lengths, strict=True))
         }
-        if "attention_mask" in getattr(self.tokenizer, "model_input_names", ["attention_mask"]):
-            fills.setdefault("attention_mask", 0)
-        for name in ("pad_token_id", "eos_token_id"):
-            if getattr(self.tokenizer, name, None) is not None:
-                return fills | {"input_ids": getattr(self.tokenizer, name)}
-        if len(set(lengths)) > 1:
-            raise UserError("The rows differ in length, but the tokenizer has no pad token. Set its pad_token.")
-        return fills
+        del fills["input_ids"]
+        ids = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
+        pad_id = next((each for each in ids if each is not None), None)
+        return fills if pad_id is None else fills | {"input_ids": pad_id}
 
     def _pad(self, values: Any, missing: int, fill: int) -> Any:
+        if not missing:
+            return values
         array = np.asarray(values)
         on_left = getattr(self.tokenizer, "padding_side", "right") == "left"
         widths = [(missing, 0) if on_left else (0, missing), *[(0, 0)] * (array.ndim - 1)]

@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,22 +29,37 @@ def shared_with_model_ranks(batches: Iterator[Any], args: TrainingArguments) -> 
     return broadcast_batches(batches, topology.current())
 
 
+class _Pass:
+    """One epoch's batches. Those that are looked at ahead of their turn are kept for it."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+        self._ahead: collections.deque[Any] = collections.deque()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._ahead.popleft() if self._ahead else next(self._batches)
+
+    def peek(self, count: int) -> list[Any]:
+        self._ahead.extend(itertools.islice(self._batches, max(0, count - len(self._ahead))))
+        return list(itertools.islice(self._ahead, count))
+
+    def close(self) -> None:
+        """Let go of the reader, and so end its workers, even while a traceback holds on to this pass."""
+        self._batches = iter(())
+
+
 class Feed:
     """`loader` is None on a rank that is sent its batches. Building a feed is collective."""
 
     def __init__(self, loader: Any, args: TrainingArguments) -> None:
         self._loader = adopt(loader, args.seed)
         self._args = args
-        self._batching = Batching(
-            args.per_device_train_batch_size,
-            args.gradient_accumulation_steps,
-            args.dataset_rank,
-            args.dataset_world_size,
-        )
+        self._batching = Batching.of(args, training=True)
         self.global_batch = self._batching.global_size
-        self._live: Iterator[Any] = iter(())
-        self._live_epoch: int | None = None
-        self._read_ahead: collections.deque[Any] = collections.deque()
+        self._passes: dict[int, _Pass] = {}
         rows = topology.current().world.gather_numbers([self._rows_seen_here()]).max()
         self._epoch_rows = None if math.isinf(rows) else int(rows)
 
@@ -59,14 +75,13 @@ class Feed:
 
     def start(self, position: Position) -> Iterator[Any]:
         """The batches from `position` to the end of its epoch."""
-        if self._live_epoch != position.epoch:  # or else a sample has opened it already
-            self._read_ahead.clear()
-            self._live, self._live_epoch = self._open(position), position.epoch
-        return self._drain()
+        self.close(before=position.epoch)
+        return self._pass(position)
 
-    def close(self) -> None:
-        """Let go of the epoch's reader, and so end its workers."""
-        self._live = iter(())
+    def close(self, before: float = math.inf) -> None:
+        """End the passes of all epochs `before` one."""
+        for epoch in [epoch for epoch in self._passes if epoch < before]:
+            self._passes.pop(epoch).close()
 
     def sample(self, count: int, position: Position, step: int) -> list[Any]:
         """Up to `count` training batches, without moving the position. The caller preserves the random state."""
@@ -74,26 +89,23 @@ class Feed:
         if isinstance(loader, IndexedLoader) and has_length(loader.dataset) and not self._args.distributed_dataloader:
             return [to_tensors(loader.fetch(rows)) for rows in self._draw(len(loader.dataset), count, step)]
         if self._epoch_rows is None or isinstance(loader, StreamLoader):
-            # A second reader could take rows from the first, so keep these for their turn.
-            self.start(position)
-            self._read_ahead.extend(itertools.islice(self._live, max(0, count - len(self._read_ahead))))
-            if self._read_ahead:
-                return list(itertools.islice(self._read_ahead, count))
+            # A second reader could take rows from the first, or move a generator of the stream's own.
+            batches = self._pass(position).peek(count)
+            if len(batches) < count:
+                batches += self._pass(Position(position.epoch + 1)).peek(count - len(batches))
+            return batches
         return list(itertools.islice(shared_with_model_ranks(batches_of(loader), self._args), count))
 
     def _draw(self, size: int, count: int, step: int) -> list[Any]:
-        batching = self._batching
-        round_size = (self._loader.batch_size or batching.batch_size) * batching.ranks
+        batching = replace(self._batching, batch_size=self._loader.batch_size or self._batching.batch_size)
         generator = np.random.default_rng([self._args.seed, step])
-        rows = generator.choice(size, min(size, count * round_size), replace=False).tolist()
-        return list(Batching(round_size // batching.ranks, 1, batching.rank, batching.ranks).deal(rows))
+        rows = generator.choice(size, min(size, count * batching.round_size), replace=False).tolist()
+        return list(batching.deal(rows))
 
-    def _drain(self) -> Iterator[Any]:
-        while True:
-            self._read_ahead.extend(itertools.islice(self._live, 0 if self._read_ahead else 1))
-            if not self._read_ahead:
-                return
-            yield self._read_ahead.popleft()
+    def _pass(self, position: Position) -> _Pass:
+        if position.epoch not in self._passes:
+            self._passes[position.epoch] = _Pass(self._open(position))
+        return self._passes[position.epoch]
 
     def _open(self, position: Position) -> Iterator[Any]:
         loader = self._loader

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.io.dataloader.collate import default_collate_fn
+from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
 from paddletrainer.data.order import Batching, GlobalBatchSampler
 from paddletrainer.data.workers import map_in_workers
-from paddletrainer.distributed import rng
+from paddletrainer.distributed import rng, topology
 from paddletrainer.nested import to_tensors
 from paddletrainer.state import Position
 
@@ -72,10 +72,16 @@ class IndexedLoader(paddle.io.DataLoader):
             _seed_draws(self._seed, epoch, hash(tuple(np.ravel(indices).tolist())))
             return self.fetch(indices)
 
+        def fetch_apart(indices: Sequence[int]) -> Any:
+            with rng.preserved():
+                return fetch_seeded(indices)
+
         if self.num_workers:
             return (to_tensors(batch) for batch in map_in_workers(fetch_seeded, batches, self.num_workers))
+        # Ranks that share a model must make the same batch, though their own random states differ.
+        fetch = fetch_apart if topology.current().model.size > 1 else self.fetch
         # A generator turns a StopIteration from the data set into an error, where `map` would end the epoch.
-        return (to_tensors(self.fetch(indices)) for indices in batches)
+        return (to_tensors(fetch(indices)) for indices in batches)
 
     def fetch(self, indices: Sequence[int]) -> Any:
         return self.collate_fn([self.dataset[index] for index in indices])
@@ -87,7 +93,8 @@ class StreamLoader(paddle.io.DataLoader):
     def __init__(self, dataset: Any, batching: Batching, collate_fn: Collator, num_workers: int = 0, seed: int = 0):
         self.dataset, self.batching, self.collate_fn = dataset, batching, collate_fn
         self.num_workers = num_workers
-        self.batch_size, self.batch_sampler = batching.batch_size, None
+        # Scripts read the batch size from either.
+        self.batch_size, self.batch_sampler = batching.batch_size, batching
         self._seed = seed
 
     def __len__(self) -> int:
@@ -127,14 +134,21 @@ class StreamLoader(paddle.io.DataLoader):
 
 def adopt(loader: Any, seed: int) -> Any:
     """Give the same batches as a plain `paddle.io.DataLoader` without its thread. Any other loader is left alone."""
-    if type(loader) is not paddle.io.DataLoader or loader.batch_sampler is None or loader.worker_init_fn:
+    if type(loader) is not paddle.io.DataLoader:
         return loader
-    collate = loader.collate_fn or default_collate_fn
-    if not isinstance(loader.dataset, paddle.io.IterableDataset):
-        return IndexedLoader(loader.dataset, loader.batch_sampler, collate, loader.num_workers, seed)
-    if loader.num_workers:  # the stream may split itself among Paddle's workers
+    dataset, streams = loader.dataset, isinstance(loader.dataset, paddle.io.IterableDataset)
+    if loader.num_workers and (streams or loader.worker_init_fn):  # these count on Paddle's own workers
         return loader
-    return StreamLoader(loader.dataset, Batching(loader.batch_size, drop_last=loader.drop_last), collate, seed=seed)
+    collate, sampler = loader.collate_fn or default_collate_fn, loader.batch_sampler
+    if sampler is None:  # batch_size=None: each row is a batch
+        convert = loader.collate_fn or default_convert_fn
+        collate, sampler = (
+            (lambda rows: convert(*rows)),
+            GlobalBatchSampler(0 if streams else len(dataset), Batching(1)),
+        )
+    if streams:
+        return StreamLoader(dataset, Batching(sampler.batch_size, drop_last=loader.drop_last), collate, seed=seed)
+    return IndexedLoader(dataset, sampler, collate, loader.num_workers, seed)
 
 
 def batches_of(loader: Any) -> Iterator[Any]:

@@ -8,6 +8,8 @@ from typing import TypeVar
 import numpy as np
 import paddle
 
+from paddletrainer.arguments import TrainingArguments
+
 __all__ = ["Batching", "GlobalBatchSampler"]
 
 Row = TypeVar("Row")
@@ -22,6 +24,14 @@ class Batching:
     rank: int = 0
     ranks: int = 1
     drop_last: bool = False
+
+    @classmethod
+    def of(cls, args: TrainingArguments, training: bool) -> "Batching":
+        rank, ranks = args.dataset_rank, args.dataset_world_size
+        if not training:
+            return cls(args.per_device_eval_batch_size, 1, rank, ranks)
+        accumulation = args.gradient_accumulation_steps
+        return cls(args.per_device_train_batch_size, accumulation, rank, ranks, args.dataloader_drop_last)
 
     @property
     def round_size(self) -> int:

@@ -9,7 +9,7 @@ from numpy.testing import assert_equal
 
 import paddletrainer
 from paddletrainer import CompressionArguments, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, UserError
-from tests.toys import Bigram, Line, Net, Padding, Stream, build, line_rows, logged, points
+from tests.toys import Bigram, Echo, Line, Net, Padding, Stream, build, line_rows, logged, points
 
 NAMES = {
     "": "Trainer TrainingArguments PdArgumentParser strtobool TrainerCallback TrainerState TrainerControl "
@@ -85,6 +85,7 @@ def test_overrides_may_have_other_signatures(tmp_path):
 
         def training_step(self, model, inputs, step_control=0):
             positions.append(step_control)
+            assert not self._enable_delay_scale_loss()
             return super().training_step(model, inputs)
 
     settings = {"eval_dataset": {"a": points(2)}, "evaluation_strategy": "epoch", "gradient_accumulation_steps": 2}
@@ -103,6 +104,51 @@ def test_attributes_may_be_assigned_after_construction(tmp_path):
     assert trainer.train().training_loss == 7
     assert logged(trainer, "learning_rate") == [0.25]
     assert trainer.evaluate(points(3))["eval_rows"] == 3
+
+
+def test_a_model_assigned_later_is_the_one_that_trains_evaluates_and_is_saved(tmp_path):
+    trainer = build(tmp_path, Net(), points(2), learning_rate=0.5, num_train_epochs=1)
+    trainer.train()
+    trainer.model, trainer.train_dataset = Line(), line_rows(2)
+    assert trainer.evaluate(line_rows(2))["eval_loss"] == 4
+    trainer.train()
+    trainer.save_model()
+    assert paddle.load(str(tmp_path / "model_state.pdparams"))["w"].item() == pytest.approx(0.5, rel=1e-4)
+
+
+def test_another_model_may_stand_in_for_the_evaluations_of_a_run(tmp_path):
+    class Own(Trainer):
+        def evaluate(self, **keywords):
+            trained, self.model = self.model, Line()
+            metrics = super().evaluate(**keywords)
+            self.model = trained
+            return metrics
+
+    settings = {"eval_dataset": line_rows(2), "evaluation_strategy": "steps", "max_steps": 2}
+    trainer = build(tmp_path, Line(), line_rows(2), Own, **settings)
+    trainer.optimizer = paddle.optimizer.SGD(0.25, parameters=trainer.model.parameters())
+    trainer.train()
+    assert (logged(trainer, "loss"), logged(trainer, "eval_loss")) == ([4, 1], [4, 4])
+
+
+def test_an_override_may_do_its_own_logging_evaluating_and_saving(tmp_path):
+    class Own(Trainer):
+        def _maybe_log_save_evaluate(self, tr_loss, model, epoch, ignore_keys_for_eval, **kwargs):
+            if self.control.should_log:
+                self._total_loss_scalar += tr_loss.item()
+                self.log({"loss": tr_loss.item() / (self.state.global_step - self._globalstep_last_logged)})
+                tr_loss.zero_()
+                self._globalstep_last_logged = self.state.global_step
+            if self.control.should_save:
+                self._save_checkpoint(model, metrics=self.evaluate())
+                self.control.should_save = False
+
+    rows = [{"labels": float(number)} for number in range(8)]
+    settings = {"logging_steps": 2, "save_strategy": "steps", "save_steps": 2, "metric_for_best_model": "loss"}
+    trainer = build(tmp_path, Echo(), rows, Own, eval_dataset=rows, dataloader_shuffle=False, max_steps=4, **settings)
+    trainer.train()
+    assert logged(trainer, "loss") == [1.5, 5.5]
+    assert (trainer.state.best_metric, trainer.state.best_model_checkpoint) == (3.5, str(tmp_path / "checkpoint-2"))
 
 
 def test_a_hook_that_is_never_called_gets_a_warning(tmp_path, caplog):

@@ -180,3 +180,35 @@ def test_the_padding_collator_pads_what_has_one_entry_per_token(side):
     short = {key: batch[key][1, :: 1 if side == "right" else -1].tolist() for key in batch.keys() - {"weight"}}
     assert short == {"input_ids": [2, 9], "labels": [6, -100], "attention_mask": [1, 0]}
     assert batch["weight"].dtype == "float32"
+
+
+def test_a_tokenizer_that_can_pad_does_so_and_labels_follow():
+    class ToFour:
+        def pad(self, rows, padding):
+            return {"input_ids": [row["input_ids"] + [9] * (4 - len(row["input_ids"])) for row in rows]}
+
+    rows = [{"input_ids": np.array(ids, "int32"), "labels": ids, "text": "x"} for ids in ([1], [2, 3])]
+    batch = to_arrays(DataCollatorWithPadding(ToFour())(rows))
+    assert_equal(
+        batch, {"input_ids": [[1, 9, 9, 9], [2, 3, 9, 9]], "labels": [[1, -100, -100, -100], [2, 3, -100, -100]]}
+    )
+    assert batch["input_ids"].dtype == "int32"
+
+
+@pytest.mark.parametrize("wrap", [list, Stream])
+def test_a_loader_of_ready_batches_trains_and_raises_their_errors(tmp_path, wrap):
+    def convert(batch):
+        if batch["x"][0] == 2:
+            raise KeyError("the third batch")
+        return batch
+
+    batches = [{"x": np.float32([number] * 2), "labels": np.float32([1, 1])} for number in range(3)]
+    trainer = build(tmp_path, Line(), max_steps=3)
+    trainer.get_train_dataloader = lambda: paddle.io.DataLoader(wrap(batches), batch_size=None, collate_fn=convert)
+    with pytest.raises(KeyError, match="the third batch"):
+        trainer.train()
+    assert trainer.model.seen == [0, 0, 1, 1]
+
+
+def test_the_loader_of_a_stream_tells_its_batch_size(tmp_path):
+    assert build(tmp_path, Line(), Stream([])).get_train_dataloader().batch_sampler.batch_size == 2

@@ -5,7 +5,7 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from paddletrainer import EarlyStoppingCallback, UserError
+from paddletrainer import EarlyStoppingCallback, Trainer, UserError
 from tests.toys import (
     Bigram,
     Echo,
@@ -211,3 +211,36 @@ def test_a_missing_or_empty_evaluation_set_is_an_error(tmp_path):
     assert trainer.state.global_step == 0
     with pytest.raises(UserError, match="empty"):
         trainer.evaluate([])
+
+
+class RowLosses(Echo):
+    def forward(self, labels):
+        return labels + 0 * self.w, 2 * labels
+
+
+@pytest.mark.parametrize(
+    "compute_loss",
+    [
+        None,
+        lambda outputs: (outputs[0].mean(), outputs),
+        lambda outputs: (outputs[0].mean(), outputs[1]),
+        lambda outputs: (outputs[0].mean().reshape([1]), outputs[1:]),
+    ],
+)
+def test_a_loss_for_each_row_is_averaged_and_is_no_prediction(tmp_path, compute_loss):
+    trainer = build(tmp_path, RowLosses(), per_device_eval_batch_size=2)
+    if compute_loss:
+        trainer.compute_loss = lambda *given, return_outputs: compute_loss(
+            Trainer.compute_loss(trainer, *given, True)[1]
+        )
+    output = trainer.predict([{"labels": float(number)} for number in range(7)])  # the last batch has one row
+    assert output.metrics["test_loss"] == 3
+    assert_equal(output.predictions, 2 * np.arange(7))
+
+
+@pytest.mark.parametrize("weighting", ["auto", "tokens"])
+def test_prediction_counts_no_labels_where_there_are_none(tmp_path, weighting):
+    model = Net()
+    model.loss_count = lambda inputs: len(inputs["labels"])
+    rows = [{"x": row["x"]} for row in points(3)]
+    assert build(tmp_path, model, loss_weighting=weighting).predict(rows).predictions.shape == (3, 2)

@@ -173,3 +173,15 @@ def test_mistaken_constructor_calls_are_explained(tmp_path):
         Trainer(Line(), build(tmp_path, Line()).args)
     with pytest.raises(UserError, match="Layer"):
         Trainer()
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_run_with_a_stopped_epoch_resumes_exactly(tmp_path, step):
+    def run(checkpoint):
+        stop = on(step_end=lambda event: setattr(event.control, "should_epoch_stop", event.state.global_step == 2))
+        settings = {"callbacks": [stop], "num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1}
+        trainer = build(tmp_path / str(bool(checkpoint)), Line(), numbered_rows(8), learning_rate=0.1, **settings)
+        trainer.train(checkpoint)
+        return trainer.state.global_step, logged(trainer, "learning_rate"), trainer.model.w.item()
+
+    assert run(None) == run(tmp_path / "False" / f"checkpoint-{step}")

@@ -15,6 +15,14 @@ class Noisy(list):
         return row | {"x": row["x"] + np.float32(np.random.rand())}
 
 
+class Reshuffled(Stream):
+    def __init__(self, rows):
+        self.rows, self.draws = rows, np.random.RandomState(0)
+
+    def __iter__(self):
+        return iter(self.draws.permutation(self.rows))
+
+
 class OwnLoader(Trainer):
     def get_train_dataloader(self):
         sampler = paddle.io.DistributedBatchSampler(self.train_dataset, 2, shuffle=True)
@@ -24,6 +32,7 @@ class OwnLoader(Trainer):
 SOURCES = {
     "indexed": lambda: (Noisy(points(12)), Trainer),
     "stream": lambda: (Stream(points(12)), Trainer),
+    "stream with a generator of its own": lambda: (Reshuffled(points(8)), Trainer),
     "one-shot stream": lambda: (Stream(iter(points(40))), Trainer),
     "own loader": lambda: (Noisy(points(12)), OwnLoader),
 }
@@ -55,6 +64,11 @@ def test_sampling_leaves_no_trace(tmp_path, source, release):
         return weights(model), logged(trainer, "loss"), seen, np.random.rand()
 
     assert_equal(run(draws=2), run(draws=0))
+
+
+def test_the_sampler_works_where_gradients_are_off(tmp_path):
+    with paddle.no_grad():
+        assert [sample["w"].item() for sample in build(tmp_path, Line(), line_rows(4)).sample_gradients(2)] == [-4, -4]
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])
