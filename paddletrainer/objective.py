@@ -18,9 +18,13 @@ _collectors: list[dict[str, Any]] = []
 
 def report_loss_parts(parts: Mapping[str, Any]) -> None:
     """Have scalars averaged and logged beside the loss. Call it in `forward`, a criterion or `compute_loss`."""
+    if "loss" in parts:
+        raise UserError('A part of the loss cannot be named "loss", which is the whole. Give it another name.')
     if _collectors:
         for name, value in parts.items():
-            _collectors[-1][name] = value.detach() if isinstance(value, paddle.Tensor) else value
+            if isinstance(value, paddle.Tensor):
+                value = value.detach() if value.size == 1 else value.detach().mean()
+            _collectors[-1][name] = value
 
 
 @contextmanager

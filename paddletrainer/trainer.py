@@ -286,15 +286,14 @@ class Trainer:
         return rate_of(as_list(self.optimizer)[0])
 
     def _set_up_optimizer(self, total: int) -> None:
+        earlier = self._default_schedule
         if self.optimizer is not None and self.optimizer is not self._default_optimizer:
-            given = None if self.lr_scheduler is self._default_schedule else self.lr_scheduler
-            defaults.explain_own_optimizer(self.optimizer, given)
-        elif self.lr_scheduler is self._default_schedule and getattr(self.lr_scheduler, "last_epoch", 0):
-            # An earlier `train` has used the schedule up.
+            defaults.explain_own_optimizer(self.optimizer, self.lr_scheduler, earlier)
+        if earlier is not None and self.lr_scheduler is earlier and earlier.last_epoch:  # used up by another `train`
             self.lr_scheduler = self._default_schedule = defaults.build_schedule(self.args, total)
-            if self.optimizer is not None:
-                self.optimizer.set_lr_scheduler(self.lr_scheduler)
         self.create_optimizer_and_scheduler(num_training_steps=total)
+        if self.lr_scheduler is self._default_schedule:
+            defaults.attach_schedule(self.lr_scheduler, self.optimizer, earlier, self._default_optimizer)
         self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
         self.engine.prepare(self.optimizer, self.lr_scheduler, self.criterion)
 

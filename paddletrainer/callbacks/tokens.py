@@ -26,7 +26,7 @@ class TokenCounter(TrainerCallback):
     ) -> None:
         if "input_ids" in kwargs["inputs"]:
             ids = np.asarray(kwargs["inputs"]["input_ids"])
-            self._in_this_update += ids.size, np.count_nonzero(ids != args.pad_token_id)
+            self._in_this_update += ids.size, int(np.count_nonzero(ids != args.pad_token_id))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         tokens, effective = topology.current().replicas.gather_numbers(self._in_this_update.tolist()).sum(axis=0)

@@ -94,7 +94,7 @@ class DataCollatorWithPadding:
         fills = {
             key: known.get(key, 0)
             for key in rows[0]
-            if all(np.shape(row.get(key))[:1] == (length,) for row, length in zip(rows, lengths, strict=True))
+            if all(np.shape(row.get(key, 0))[:1] == (length,) for row, length in zip(rows, lengths, strict=True))
         }
         del fills["input_ids"]
         ids = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))

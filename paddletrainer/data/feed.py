@@ -35,12 +35,14 @@ class _Pass:
     def __init__(self, batches: Iterator[Any]) -> None:
         self._batches = batches
         self._ahead: collections.deque[Any] = collections.deque()
+        self.last_taken: list[Any] = []
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        return self._ahead.popleft() if self._ahead else next(self._batches)
+        self.last_taken = [self._ahead.popleft() if self._ahead else next(self._batches)]
+        return self.last_taken[0]
 
     def peek(self, count: int) -> list[Any]:
         self._ahead.extend(itertools.islice(self._batches, max(0, count - len(self._ahead))))
@@ -93,7 +95,7 @@ class Feed:
             batches = self._pass(position).peek(count)
             if len(batches) < count:
                 batches += self._pass(Position(position.epoch + 1)).peek(count - len(batches))
-            return batches
+            return batches or self._pass(position).last_taken  # a stream that cannot start again may be at its end
         return list(itertools.islice(shared_with_model_ranks(batches_of(loader), self._args), count))
 
     def _draw(self, size: int, count: int, step: int) -> list[Any]:

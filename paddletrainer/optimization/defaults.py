@@ -14,9 +14,7 @@ from paddletrainer.optimization.adamw import AdamW
 from paddletrainer.optimization.decay import undecayed_parameters
 from paddletrainer.optimization.schedules import get_scheduler
 
-__all__ = ["build_optimizer", "build_schedule", "explain_own_optimizer", "optimizer_class"]
-
-_RATE_ARGUMENTS = "learning_rate, lr_scheduler_type, warmup_steps, warmup_ratio, weight_decay, optim, adam_*"
+__all__ = ["attach_schedule", "build_optimizer", "build_schedule", "explain_own_optimizer", "optimizer_class"]
 
 
 def build_schedule(args: TrainingArguments, total: int) -> LRScheduler:
@@ -59,11 +57,23 @@ def build_optimizer(
     return kind(**(defaults | keywords))
 
 
-def explain_own_optimizer(optimizer: Any, schedule: Any) -> None:
+def attach_schedule(schedule: LRScheduler | None, optimizers: Any, replaced: Any, default_optimizer: Any) -> None:
+    """Give the arguments' schedule to those that hold the one it replaces, and to a default optimizer with none."""
+    for optimizer in as_list(optimizers):
+        held = schedule_of(optimizer)
+        is_waiting = optimizer is default_optimizer if held is None else held is replaced
+        if is_waiting and schedule is not None:
+            optimizer.set_lr_scheduler(schedule)
+
+
+def explain_own_optimizer(optimizer: Any, schedule: Any, default_schedule: Any) -> None:
     """Say which arguments do not reach an optimizer that the user has built."""
-    are_several = isinstance(optimizer, list | tuple)
-    unused = _RATE_ARGUMENTS if are_several else f"{_RATE_ARGUMENTS}, max_grad_norm"
-    notice(f"Your optimizer keeps its own settings, so these arguments do not apply: {unused}.")
-    attached = [schedule_of(each) for each in as_list(optimizer)]
-    if any(all(each is not other for other in attached) for each in as_list(schedule)):
+    attached = as_list([schedule_of(each) for each in as_list(optimizer)])
+    unused = ["weight_decay", "optim", "adam_*"]
+    if default_schedule not in attached:
+        unused[:0] = "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio"
+    if not isinstance(optimizer, list | tuple):
+        unused.append("max_grad_norm")
+    notice(f"Your optimizer keeps its own settings, so these arguments do not apply: {', '.join(unused)}.")
+    if any(each not in (*attached, default_schedule) for each in as_list(schedule)):
         warn_once("A schedule that you gave sets no optimizer's rate. Pass it to the optimizer as learning_rate.")

@@ -216,3 +216,22 @@ def test_training_again_starts_the_schedule_again(tmp_path):
     for _ in range(2):
         assert trainer.train().global_step == 2
         assert logged(trainer, "learning_rate") == [0.1, 0.05]
+
+
+@pytest.mark.parametrize("way", ["created early", "created by an override", "assigned"])
+def test_the_arguments_schedule_drives_every_run_of_an_optimizer_that_takes_it(tmp_path, way, caplog):
+    trainer = build(tmp_path, Line(), line_rows(2), learning_rate=0.1, max_steps=2)
+
+    def create_optimizer(lr_scheduler):
+        trainer.optimizer = trainer.optimizer or paddle.optimizer.SGD(lr_scheduler, trainer.model.parameters())
+
+    if way == "created early":
+        trainer.create_optimizer()
+    elif way == "assigned":
+        create_optimizer(trainer.create_scheduler(2))
+    else:
+        trainer.create_optimizer = create_optimizer
+    for _ in range(2):
+        trainer.train()
+        assert logged(trainer, "learning_rate") == [0.1, 0.05]
+    assert "learning_rate" not in caplog.text

@@ -33,7 +33,7 @@ SOURCES = {
     "indexed": lambda: (Noisy(points(12)), Trainer),
     "stream": lambda: (Stream(points(12)), Trainer),
     "stream with a generator of its own": lambda: (Reshuffled(points(8)), Trainer),
-    "one-shot stream": lambda: (Stream(iter(points(40))), Trainer),
+    "one-shot stream": lambda: (Stream(iter(points(16))), Trainer),
     "own loader": lambda: (Noisy(points(12)), OwnLoader),
 }
 

@@ -158,3 +158,16 @@ def test_a_loss_that_is_not_one_number_is_an_error(tmp_path):
 class Logits(Trainer):
     def compute_loss(self, model, inputs):
         return super().compute_loss(lambda x: x * model[0].w, inputs)
+
+
+def test_a_part_may_have_a_value_for_each_row_but_not_the_name_of_the_whole(tmp_path):
+    class Reporting(Line):
+        def forward(self, x, labels):
+            report_loss_parts({"x": x})
+            return super().forward(x, labels)
+
+    trainer = build(tmp_path, Reporting(), numbered_rows(2), max_steps=1)
+    trainer.train()
+    assert logged(trainer, "x") == [0.5]
+    with pytest.raises(UserError, match="another name"):
+        report_loss_parts({"loss": 1.0})
