@@ -57,7 +57,7 @@ class Checkpoints:
             notice(f"Stopped by {signal.Signals(self._stopped_by).name}. The checkpoint in {self._output_dir} is safe.")
             raise SystemExit(128 + self._stopped_by)
 
-    def poll(self, state: TrainerState, control: TrainerControl, engine: Engine | None = None) -> None:
+    def poll(self, state: TrainerState, control: TrainerControl, engine: Engine) -> None:
         """After an update, act on what any rank has met: a signal, the clock, a request to save, a failed writer."""
         minutes = self._args.save_minutes
         is_due = control.should_save or bool(minutes and time.monotonic() - self._last_save >= 60 * minutes)
@@ -66,7 +66,7 @@ class Checkpoints:
         if has_failed:
             self.wait()
         control.should_save = bool(is_due or stopped_by)
-        if engine and self._args.saves_in_background and not (self._copier.is_used or control.should_save):
+        if self._args.saves_in_background and not (self._copier.is_used or control.should_save):
             self._copier.reserve(copied_bytes(self._args, engine))  # the optimizer has its state by now
         if stopped_by:
             self._stopped_by = int(stopped_by)

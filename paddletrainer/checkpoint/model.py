@@ -13,8 +13,10 @@ from paddletrainer.checkpoint.agreement import together, writing
 from paddletrainer.checkpoint.pieces import StoredTensors
 from paddletrainer.checkpoint.transfer import Collector
 from paddletrainer.engine import Engine
+from paddletrainer.jsonfile import write_json
+from paddletrainer.tensorfile import TensorFile
 
-__all__ = ["save_model", "write_adapter", "write_companions", "write_config"]
+__all__ = ["save_model", "write_companions", "write_config", "write_for_other_libraries"]
 
 
 def save_model(folder: Path, engine: Engine, args: TrainingArguments, tokenizer: Any, state_dict: Any) -> None:
@@ -51,11 +53,18 @@ def write_config(folder: Path, model: Any) -> None:
         model.config.save_pretrained(str(folder))
 
 
-def write_adapter(folder: Path, model: Any, files: Iterable[str]) -> None:
-    """An adapter is small, so a checkpoint holds it whole too, for peft. This reads only the ranks' `files`."""
-    if getattr(model, "lora_config", None) and hasattr(model, "save_config"):
-        stored = StoredTensors.open(folder / name for name in files if name.startswith(f"{names.WEIGHTS}-"))
-        model.save_pretrained(str(folder), state_dict=stored)
+def write_for_other_libraries(folder: Path, model: Any, files: Iterable[str]) -> None:
+    """Let peft or PaddleNLP load a checkpoint as a model. This reads only the ranks' `files`, and calls no Paddle."""
+    paths = [folder / name for name in files if name.startswith(f"{names.WEIGHTS}-")]
+    if hasattr(model, "save_config"):
+        if getattr(model, "lora_config", None):  # an adapter is small enough to be stored twice
+            model.save_pretrained(str(folder), state_dict=StoredTensors.open(paths))
+    elif hasattr(model, "from_pretrained"):
+        stored = StoredTensors.open(paths)
+        places = {key: path.name for path in paths for key in TensorFile(path)}
+        if places.keys() == stored.keys():  # no tensor is in pieces
+            size = sum(spec.nbytes for spec in stored.specs.values())
+            write_json(folder / names.INDEX, {"metadata": {"total_size": size}, "weight_map": places})
 
 
 def _write_pieces(folder: Path, engine: Engine, state_dict: Any) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 MANIFEST = "checkpoint.json"
 RUN = "run.json"
 ARGUMENTS = "training_args.json"
+INDEX = "model.safetensors.index.json"
 PLAIN_WEIGHTS = "model_state.pdparams"
 
 # Each rank has a safetensors file for each of these parts, unless it has nothing to put there.

@@ -12,7 +12,7 @@ MASTERS = "master_weights.safetensors.index.json"
 _WEIGHTS = (
     "peft_model.safetensors.index.json",
     "lora_model_state.pdparams",
-    "model.safetensors.index.json",
+    names.INDEX,
     "model.safetensors",
     "model_state.pdparams.index.json",
     names.PLAIN_WEIGHTS,

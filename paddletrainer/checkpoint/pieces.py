@@ -36,8 +36,9 @@ class PieceFile:
         self.add(name, Box.whole(name, array.shape), array.dtype, lambda: array)
 
     def write(self, path: Path) -> None:
+        metadata = {"format": "np", "pieces": json.dumps(self._places)}  # PaddleNLP asks for that format
         with path.open("wb") as file:
-            tensorfile.write(file, self.specs, lambda key: self._fetchers[key](), {"pieces": json.dumps(self._places)})
+            tensorfile.write(file, self.specs, lambda key: self._fetchers[key](), metadata)
 
 
 class _Piece(NamedTuple):

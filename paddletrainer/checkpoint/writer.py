@@ -96,7 +96,7 @@ class Save:
             records: dict[str, Any] = {}
             for rank in range(self._world.size):
                 records |= json.loads(self._records_file(rank).read_bytes())
-            model.write_adapter(self.folder, self._model, records)
+            model.write_for_other_libraries(self.folder, self._model, records)
             # What the model, the tokenizer and the user's own code have added.
             added = {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*")}
             records |= seal(self.folder, [name for name in added.keys() - records.keys() if added[name].is_file()])

@@ -35,7 +35,19 @@ def main(folder):
         model, losses = LlamaForCausalLM(LlamaConfig(num_attention_heads=2, **sizes, **fused)), []
         Trainer(model=model, args=args, train_dataset=ROWS, callbacks=[Record()]).train()
         (folder / kind / "losses.json").write_text(json.dumps(losses))
+    assert_loads_our_checkpoint(model, folder / "ours")
+
+
+def assert_loads_our_checkpoint(model, folder):
+    import paddletrainer
+
+    args = paddletrainer.TrainingArguments(str(folder), **SETTINGS)
+    paddletrainer.Trainer(model, args=args, train_dataset=ROWS).train()
+    loaded = type(model).from_pretrained(str(folder / "checkpoint-6")).state_dict()
+    for name, weight in model.state_dict().items():
+        np.testing.assert_array_equal(loaded[name].numpy(), weight.numpy(), err_msg=name)
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[3]))
     main(Path(sys.argv[1]))

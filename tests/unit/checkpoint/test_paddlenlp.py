@@ -31,7 +31,7 @@ def test_its_own_classic_checkpoint_gives_its_uninterrupted_run(shared, tmp_path
 
 
 @pytest.mark.slow
-def test_its_llama_goes_on_in_the_built_in_model(paddlenlp_python, tmp_path):
+def test_its_llama_goes_on_in_the_built_in_model_and_loads_our_checkpoint(paddlenlp_python, tmp_path):
     subprocess.run([paddlenlp_python, "-I", paddlenlp_job.__file__, tmp_path], check=True, timeout=300)
     for kind in ("classic", "unified"):
         args = TrainingArguments(str(tmp_path / kind), **paddlenlp_job.SETTINGS)
