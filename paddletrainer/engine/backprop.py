@@ -22,7 +22,7 @@ from paddletrainer.engine.masters import Masters
 from paddletrainer.engine.pipeline import Pipeline, staged
 from paddletrainer.engine.precision import Precision
 from paddletrainer.engine.replicas import make_whole, replica_policy
-from paddletrainer.engine.running import running_tensors
+from paddletrainer.engine.running import preserved_running
 from paddletrainer.engine.scaler import LossScaler
 from paddletrainer.engine.schedule import Accumulate, Losses, Schedule
 from paddletrainer.engine.tensor import TensorParallel
@@ -105,18 +105,16 @@ class Backprop:
         arrivals, schedule, scaler = self._arrivals, self.schedule, self.precision.scaler
         holders = (*self.replicas.parameters.values(), *self.replicas.held.values())
         gradients = [(each, alias(gradient)) for each in holders if (gradient := gradient_of(each)) is not None]
-        running = [(each, each.detach().clone()) for each in running_tensors(self.replicas.model, stored_only=False)]
         marks = self.used, self._scaled_by, arrivals.used, arrivals.factor, arrivals.missing_scale, schedule.loss_factor
         wide, scaling = self.masters.swap_wide_gradients({}), scaler and scaler.state_dict()
         self.clear(release=True)
         try:
-            yield
+            with preserved_running(self.replicas.model):
+                yield
         finally:
             self.clear(release=True)
             for holder, gradient in gradients:
                 set_gradient(holder, gradient)
-            for tensor, values in running:
-                tensor.set_value(values)
             self.used, self._scaled_by, arrivals.used, arrivals.factor, arrivals.missing_scale = marks[:-1]
             schedule.loss_factor = marks[-1]
             self.masters.swap_wide_gradients(wide)

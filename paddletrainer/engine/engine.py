@@ -109,7 +109,7 @@ class Engine:
 
     def squared_gradient_norms(self) -> dict[str, float]:
         """The sum of squares of each whole gradient of the whole model. Every rank must call it."""
-        return measure(self.gradients(), Losses(), (), self.replicas).squared_norms
+        return self._whole().squared_norms
 
     def master_weights(self) -> dict[str, paddle.Tensor]:
         """The weights, or shards of them, that this rank updates. After changing them, call `publish_weights`."""
@@ -127,15 +127,14 @@ class Engine:
     def sample(self, window: Window, steps: Steps) -> dict[str, paddle.Tensor]:
         """The window's unscaled gradient, with no update and no other trace. Every rank must call it."""
         with self._backprop.set_aside():
-            while True:
-                self._backprop.run(window, steps)
-                gradients = self.gradients()
-                if self.precision.scaler is None or measure(gradients, Losses(), (), self.replicas).is_finite:
-                    break
-                if not self.precision.back_off():
-                    break
+            self._backprop.run(window, steps)
+            while self.precision.scaler and not self._whole().is_finite and self.precision.back_off():
                 self._backprop.clear(release=True)
-            return {name: gradient.detach().clone() for name, gradient in gradients.items()}
+                self._backprop.run(window, steps)
+            return {name: gradient.detach().clone() for name, gradient in self.gradients().items()}
+
+    def _whole(self) -> Update:
+        return measure(self.gradients(), Losses(), (), self.replicas)
 
     # The parts of an update
 

@@ -1,8 +1,11 @@
 """The tensors that a forward pass changes by itself, such as the statistics of batch normalisation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import paddle
 
-__all__ = ["running_tensors"]
+__all__ = ["preserved_running", "running_tensors"]
 
 # Paddle's own layers keep theirs in frozen parameters.
 _RUNNING_PARAMETERS = ("_mean", "_variance", "weight_u", "weight_v")
@@ -20,3 +23,17 @@ def running_tensors(model: paddle.nn.Layer, stored_only: bool) -> list[paddle.Te
             if name in _RUNNING_PARAMETERS and getattr(parameter, "stop_gradient", False)
         ]
     return [tensor for tensor in found if tensor is not None and tensor._is_initialized()]
+
+
+@contextmanager
+def preserved_running(model: paddle.nn.Layer) -> Iterator[None]:
+    """Passes inside leave no trace, whether a layer writes into its buffers or replaces them."""
+    tables = [(layer._buffers, dict(layer._buffers)) for layer in model.sublayers(include_self=True)]
+    copies = [(tensor, tensor.detach().clone()) for tensor in running_tensors(model, stored_only=False)]
+    try:
+        yield
+    finally:
+        for table, buffers in tables:
+            table.update(buffers)
+        for tensor, values in copies:
+            tensor.set_value(values)

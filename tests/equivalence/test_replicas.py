@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
 
 from paddletrainer import Trainer
 from paddletrainer.errors import NonFiniteError, UserError
@@ -46,7 +47,7 @@ def test_a_run_is_that_of_a_plain_loop(layout, tmp_path):
 
 
 def gradients_left(layout, folder):
-    trainer, left = build(layout, folder), []
+    trainer, left = build(layout, folder, max_steps=4), []
 
     def look(event):
         tensors = (*event.engine.parameters.values(), *event.engine.master_weights().values())
@@ -58,7 +59,7 @@ def gradients_left(layout, folder):
     return outcome(trainer), left[-1]
 
 
-@pytest.mark.parametrize("layout", [f"{pair}+x2{more}" for pair in PAIRS for more in ("", "+main_grad")])
+@pytest.mark.parametrize("layout", ["dp2+x2+main_grad", "stage1", "stage2+x2", "stage2+main_grad", "stage3+x2"])
 def test_release_changes_memory_and_nothing_else(layout, tmp_path):
     zeroed, released = (run_on(layout + more, gradients_left, tmp_path) for more in ("", "+release"))
     for (kept_run, kept), (freed_run, freed) in zip(zeroed, released, strict=True):
@@ -211,11 +212,15 @@ def two_trainers(layout, folder):
     before = first.evaluate()["eval_loss"]
     first.train()
     second = build(layout, folder, model=first.model, max_steps=2)
+    second.model.twice.set_state_dict(awkward.Awkward(seed=7).twice.state_dict())
     second.train()
+    if layout == "stage3":
+        with pytest.raises(UserError, match="the last Trainer"):
+            first.save_model()
     return before, outcome(second)["weights"]
 
 
-def test_a_second_trainer_takes_over_a_model_that_stage_3_has_sliced(tmp_path):
+def test_a_model_that_stage_3_has_sliced_takes_a_second_trainer_and_new_weights(tmp_path):
     with mock.patch.object(awkward, "branch_rank_for", lambda _: 4):
         loss, weights = two_trainers("one", tmp_path)
     for found in run_on("stage3", two_trainers, tmp_path):
@@ -277,7 +282,8 @@ class Stock(nn.Layer):
         self.head = nn.utils.weight_norm(nn.Linear(40, 40))
 
     def forward(self, x):
-        return self.head(self.memory(self.attention(self.convolution(x)))[0])
+        attended = recompute(self.attention, self.convolution(x), use_reentrant=False)
+        return self.head(self.memory(attended)[0])
 
 
 class Penalised(Trainer):

@@ -11,6 +11,7 @@ import paddle
 
 from paddletrainer.engine.replicas.sliced import SlicedWeights
 from paddletrainer.engine.waiting import timed_apart
+from paddletrainer.errors import UserError
 
 __all__ = ["Gathering", "make_whole"]
 
@@ -46,6 +47,7 @@ class Gathering:
     @contextmanager
     def passes(self, timed: bool) -> Iterator[None]:
         """A block around one batch's passes, after which no weight is whole."""
+        self.check_in_charge()
         self._forward.append(_Call())
         self._have_gradient, self._is_timed = set(), timed
         try:
@@ -70,9 +72,15 @@ class Gathering:
         route, self._route = self._route, 0
         return route
 
+    def check_in_charge(self) -> None:
+        if not self._hooks:
+            raise UserError(
+                "Under sharding=stage3 a model belongs to the last Trainer that was given it. Use that one."
+            )
+
     def end(self, model: paddle.nn.Layer) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
         for layer in model.sublayers(include_self=True):
             vars(layer)["_parameters"] = OrderedDict(layer._parameters.items())
         for parameter in model.parameters():

@@ -42,7 +42,7 @@ class Replicas:
         for name, tensor, shard in self._described():
             if name in current:
                 self._take_in(name, tensor, shard)
-        self._outside = []
+        self._outside = [name for name in self._outside if name in current]
         self.add(current)
 
     def add(self, parameters: Mapping[str, paddle.Tensor]) -> None:

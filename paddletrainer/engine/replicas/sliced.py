@@ -1,11 +1,14 @@
 """Fleet's stage 3, used for slicing, gathering and freeing weights. When to do so is up to the caller."""
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as stage3
 
+from paddletrainer import tensorfile
 from paddletrainer.distributed.group import Group
 from paddletrainer.engine.gradients import alias
 from paddletrainer.engine.masters import stand_in
@@ -19,14 +22,16 @@ SMALL = 1024
 
 
 class SlicedWeights:
-    """Takes the memory from a model's large parameters, and keeps this rank's slice of each. Calls are collective."""
+    """Frees a model's large parameters, and keeps this rank's slice of each. Gathering is collective."""
 
     def __init__(self, model: paddle.nn.Layer, group: Group) -> None:
         self._group = group
         self._slicer = _Slicer(model, group)
         self._flow = stage3.TaskFlow(full_param={}, full_grad={}, use_calc={})
         for tensor in (*model.parameters(), *model.buffers()):
-            if tensor not in self and tensor._is_initialized():
+            if tensor in self:
+                tensor.set_value = partial(self._set_value, tensor)
+            elif tensor._is_initialized():
                 _move(tensor, paddle.get_device())
 
     def __contains__(self, parameter: Any) -> bool:
@@ -59,13 +64,23 @@ class SlicedWeights:
         self.release(parameter)
         whole._share_buffer_to(parameter)
         parameter.status = "all"
+        del parameter.set_value
+
+    def _set_value(self, parameter: paddle.Tensor, value: Any) -> None:
+        """Stands in for the parameter's own, which `set_state_dict` calls too, and which needs its memory."""
+        whole = tensorfile.to_host(value) if isinstance(value, paddle.Tensor) else np.asarray(value)
+        if whole.shape != tuple(parameter.shape):
+            raise UserError(f"{parameter.name} has the shape {list(parameter.shape)}, not {list(whole.shape)}.")
+        piece, (start, stop) = self.slice_of(parameter)
+        mine = whole.reshape(-1)[start:stop]
+        tensorfile.assign(piece, np.pad(mine, (0, piece.size - mine.size)))
 
 
 class _Slicer(stage3.GroupShardedStage3):
     """The wrapper without its hooks, gradient buffers and optimizer, which the engine's own replace."""
 
     def __init__(self, model: paddle.nn.Layer, group: Group) -> None:
-        vars(self).update(slices={}, _running={id(tensor) for tensor in running_tensors(model, stored_only=False)})
+        self.__dict__.update(slices={}, _running={id(tensor) for tensor in running_tensors(model, stored_only=False)})
         optimizer = SimpleNamespace(_parameter_list=[], _param_groups=[], _grad_clip=None, step=None)
         device = paddle.get_device().partition(":")[0]
         super().__init__(model, optimizer, group.native, device=device, segment_size=SMALL, pretrain_sync_models=False)

@@ -1,11 +1,13 @@
 """Sharding stage 3: each rank of the sharding group keeps and updates one slice of every large parameter."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import paddle
 import paddle.distributed as dist
 
+from paddletrainer.distributed.shard import Shard
 from paddletrainer.distributed.topology import Topology
 from paddletrainer.engine.gradients import add_gradient, drop_gradient, gradient_of, is_16_bit
 from paddletrainer.engine.replicas.gathering import Gathering
@@ -34,6 +36,10 @@ class Stage3(DataParallel):
                 piece.main_grad = None
             self.held[name] = piece
             self.shards[name] = replace(self.shards[name], flat_range=flat_range, owner=owners[name])
+
+    def kept(self) -> Iterator[tuple[str, paddle.Tensor, Shard]]:
+        self._gathering.check_in_charge()
+        return super().kept()
 
     def micro_batch(self) -> AbstractContextManager[None]:
         return self._gathering.passes(timed=True)

@@ -1,5 +1,6 @@
 """Data parallel: every data rank holds and updates all weights."""
 
+import itertools
 from collections.abc import Collection, Iterable
 
 import paddle
@@ -35,8 +36,8 @@ class DataParallel(Replicas):
         average([self.parameters[name] for name in names], self.topology.replicas)
 
     def _on_any_rank(self, names: Collection[str]) -> list[str]:
-        flags = self.topology.replicas.gather_numbers([name in names for name in self.parameters]).any(axis=0)
-        return [name for name, flag in zip(self.parameters, flags, strict=True) if flag]
+        flags = self.topology.replicas.gather_numbers([name in names for name in self.parameters])
+        return list(itertools.compress(self.parameters, flags.sum(axis=0)))
 
 
 @paddle.no_grad()

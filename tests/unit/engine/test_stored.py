@@ -71,3 +71,11 @@ def test_the_weights_are_those_that_the_model_has_now(tmp_path):
     model.calls, model.head = model.calls + 1, paddle.nn.Linear(1, 2, bias_attr=False)
     found = {name: held.tensor.tolist() for name, held in engine.stored.weights().items()}
     assert found == {"w": [0], "calls": [1], "head.weight": model.head.weight.tolist()}
+
+
+def test_sampling_puts_back_a_buffer_that_its_layer_replaces(tmp_path):
+    model = Line()
+    model.register_buffer("calls", paddle.zeros([1]))
+    model.register_forward_pre_hook(lambda layer, _: setattr(layer, "calls", layer.calls + 1))
+    assert len(list(build(tmp_path, model, line_rows(2)).sample_gradients(2))) == 2
+    assert model.calls.item() == 0
