@@ -1,7 +1,9 @@
 """The bytes that a rank holds on each layout, read from Paddle's allocator, against what the layout predicts."""
 
 import gc
+import math
 import tempfile
+from unittest import mock
 
 import numpy as np
 
@@ -32,6 +34,8 @@ def allocated():
     return paddle.device.cuda.memory_allocated()
 
 
+# The built-in model's CPU kernels take large tensors from a pool that Paddle does not count.
+@mock.patch("paddletrainer.models.kernels.cpu.memory.SMALLEST", math.inf)
 def readings(layout, folder, sizes):
     """On a rank: the bytes before training, and in the second update before and after its backward passes."""
     args, seen = arguments(f"{layout}+x2", folder, 4, max_steps=2), {}
