@@ -10,7 +10,7 @@ from paddletrainer.distributed.shard import Box
 from paddletrainer.models.adapter import LoRAConfig
 from paddletrainer.models.parameters import SlicedLayer
 from paddletrainer.models.precision import cast, wide_dtype
-from paddletrainer.models.product import Remake, product
+from paddletrainer.models.product import Remake, adapted_product, product
 from paddletrainer.models.region import Region
 from paddletrainer.models.shapes import Projection
 
@@ -37,9 +37,7 @@ class Linear(SlicedLayer):
     def forward(self, x: paddle.Tensor, remake: Remake | None = None) -> paddle.Tensor:
         if not self.leaves:
             x, remake = self.region.enter(x), remake and self._entering(remake)
-        y = product(x, self.weight, remake)
-        if self.adapter_is_on:
-            y = y + self._low_rank(x, remake)
+        y = self._adapted(x, remake) if self.adapter_is_on else product(x, self.weight, remake)
         y = self.region.leave(y) if self.leaves else y
         if "bias" not in self.boxes:
             return y
@@ -74,11 +72,12 @@ class Linear(SlicedLayer):
     def _entering(self, remake: Remake) -> Remake:
         return lambda: self.region.enter(remake())
 
-    def _low_rank(self, x: paddle.Tensor, remake: Remake | None) -> paddle.Tensor:
-        if self.training and self.dropout:
-            x, remake = self.region.dropout(x, self.dropout, is_split=self.leaves), None
+    def _adapted(self, x: paddle.Tensor, remake: Remake | None) -> paddle.Tensor:
         a, b = self._factors(x.dtype)
-        return product(product(x, a, remake), b)
+        if not (self.training and self.dropout):
+            return adapted_product(x, self.weight, a, b, remake)
+        dropped = self.region.dropout(x, self.dropout, is_split=self.leaves)
+        return product(x, self.weight, remake) + product(product(dropped, a), b)
 
     def _factors(self, dtype: paddle.dtype) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Two thin matrices whose product is what the adapter adds to this rank's slice of the weight."""

@@ -9,7 +9,7 @@ from paddletrainer.distributed.group import Group
 from paddletrainer.models import kernels
 from paddletrainer.models.kernels import cpu, fused, plain, trial
 from paddletrainer.models.kernels.cpu import blocks, memory
-from paddletrainer.models.product import product
+from paddletrainer.models.product import adapted_product, product
 from paddletrainer.models.tokens import Samples
 from tests.unit.models import tiny
 
@@ -63,6 +63,13 @@ def test_products_and_norms_give_the_gradients_that_are_wanted(frozen):
         results(lambda *xw, kind=kind: kind.rms_norm(*xw, 0.1), (5, 3), (3,), frozen=frozen) for kind in (cpu, plain)
     )
     tiny.assert_close(*norms, 1e-12)
+
+
+@pytest.mark.parametrize("frozen", [(), (1,), (0, 1), (1, 2)])
+def test_an_adapted_product_and_its_gradients(frozen):
+    shapes = (5, 3), (3, 4), (3, 2), (2, 4)
+    expected = results(lambda x, w, a, b: x @ w + x @ a @ b, *shapes, frozen=frozen)
+    tiny.assert_close(results(adapted_product, *shapes, frozen=frozen), expected, 1e-12)
 
 
 @pytest.mark.parametrize("kind", [cpu, plain])
