@@ -83,7 +83,7 @@ class Corpus:
             parts = ", ".join(f"{source.tokens(part):,} {part}" for part in PARTS)
             weight = f", weight {source.weight:.3g}" if len(self.sources) > 1 else ""
             epochs = rows * self.length * source.weight / max(source.tokens("training"), 1)
-            lines.append(f"{source.file.prefix}: {parts} tokens{weight}" + f", {epochs:.3g} epochs" * bool(rows))
+            lines.append(f"{source.file.prefix}: {parts} tokens{weight}" + f", {epochs:,.2f} epochs" * bool(rows))
         more = len(self.sources) - len(lines)
         return lines + [f"and {more} more files"] * bool(more)
 

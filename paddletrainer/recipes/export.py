@@ -68,9 +68,7 @@ def _source(name: str) -> Path:
     if last := folders.get_last_checkpoint(path):
         notice(f"Taking the last checkpoint in {name}.")
         return Path(last)
-    raise UserError(
-        f"{name} holds no {names.MANIFEST}, config.json or adapter. Give a checkpoint, such as output_dir/checkpoint-500."
-    )
+    raise UserError(f"{name} holds no checkpoint, model or adapter. Give a folder such as output_dir/checkpoint-500.")
 
 
 def _join(checkpoint: Path, out: Path, dtype: str | None) -> None:

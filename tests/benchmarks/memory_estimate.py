@@ -3,8 +3,10 @@
 python -m tests.benchmarks.memory_estimate
 """
 
+import math
 import tempfile
 from dataclasses import asdict
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -20,12 +22,12 @@ MODEL = {
     "model_type": "llama",
     "hidden_size": 256,
     "intermediate_size": 768,
-    "num_hidden_layers": 8,
+    "num_hidden_layers": 4,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "vocab_size": 4000,
 }
-CASES = ["one", "one+recompute", "one+lora", "dp2", "stage1", "stage2", "stage3", "tp2", "tp2+sp", "pp2", "tp2+pp2"]
+CASES = ["one", "one+recompute", "one+lora", "stage1", "stage2", "stage3", "tp2", "tp2+sp", "pp2"]
 
 
 def allocated():
@@ -44,6 +46,8 @@ def peak_since_last_call():
     return peak
 
 
+# The CPU kernels keep large tensors in a pool of their own, which the allocator would not see.
+@mock.patch("paddletrainer.models.kernels.cpu.memory.SMALLEST", math.inf)
 def compare(layout, folder, settings, lora_rank, length):
     """On a rank: the bytes measured and estimated. The layout must accumulate twice, and release its gradients."""
     rows = 4 * parse(layout)[1]

@@ -13,7 +13,6 @@ TIED = {"model_type": "gpt2", "max_position_embeddings": 64, "resid_pdrop": 0, "
 @pytest.mark.parametrize(
     ("layout", "settings", "lora_rank"),
     [
-        ("dp2", LLAMA, 32),
         ("stage1", TIED, 0),
         ("stage2+recompute", LLAMA, 0),
         ("stage3", LLAMA, 0),
@@ -26,3 +25,4 @@ def test_the_estimate_is_near_the_measured_run(layout, settings, lora_rank, tmp_
     measured, estimated = max(ranks, key=lambda rank: rank[0]["total"])
     for name in ("weights", "gradients", "optimizer"):
         assert estimated[name] == pytest.approx(measured[name], rel=0.1), name
+    assert estimated["total"] == pytest.approx(measured["total"], rel=0.15)

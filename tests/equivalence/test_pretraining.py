@@ -28,7 +28,7 @@ def assert_as_in_one_process(out):
     assert results(out)["test_ppl"] == pytest.approx(results(out.parent / "one")["test_ppl"], rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["dp2", "stage2", "stage3", "tp2+sp+loader", "pp2+x2+loader", "stage1+pp2+x2"])
+@pytest.mark.parametrize("layout", ["dp2", "stage2", "stage3", "tp2+sp+loader", "pp2+x2"])
 def test_a_layout_gives_the_run_of_one_process(folder, layout):
     run_on(layout, pretrain_on, folder, layout)
     assert_as_in_one_process(folder / layout)

@@ -66,11 +66,14 @@ def _rank(work: Workload, layout: Layout, pipeline_rank: int) -> Memory:
     # Two moments, and a float32 master of each 16-bit weight.
     optimizer = updated * (12 if work.weight_size == 2 else 8)
 
-    activations = _activations(work, layout, pipeline_rank, layers) + (_head(work, layout) if is_last else 0)
+    kept, in_one_layer = _activations(work, layout)
+    activations = round(kept * layers * _passes_under_way(work, layout, pipeline_rank))
+    activations += max(in_one_layer, _head(work, layout) if is_last else 0)
     if work.product_size < work.weight_size and not work.recompute:
         activations += work.product_size * sum(base)  # the weights are cast for each pass, and kept for its gradient
-    # A gradient is whole until it has been added or reduced, and so is a weight that stage 3 has gathered.
-    passing = work.gradient_size * max(trained) + (work.weight_size * max(base) if stage == 3 else 0)
+    # A gradient is copied whole to be reduced or cast, and stage 3 gathers a whole weight.
+    passing = work.gradient_size * max(trained) * (stage > 1 or work.product_size == 2)
+    passing += work.weight_size * max(base) * (stage == 3)
     widened = 4 * updated if work.gradient_size == 2 and stage < 2 else 0
     return Memory(work.weight_size * weights, gradients, optimizer, activations, max(passing, widened - activations))
 
@@ -121,22 +124,24 @@ def _sliced(sizes: list[int], layout: Layout) -> int:
     return sum(_share(size, layout.sharding) if size > LARGEST_UNSLICED else size for size in sizes)
 
 
-def _activations(work: Workload, layout: Layout, pipeline_rank: int, layers: int) -> int:
-    """What the layers keep for the backward pass, and what that pass makes in one layer."""
+def _activations(work: Workload, layout: Layout) -> tuple[int, int]:
+    """What a layer keeps of a micro-batch for the backward pass, and what that pass makes while in the layer."""
     config, tensor = work.config, layout.tensor
     widths = {
         name: _share(sum(map(sum, each.parts.values())), tensor) for name, each in shapes.projections(config).items()
     }
     queries = config.num_attention_heads * config.head_dim // tensor
     stream = work.weight_size * config.hidden_size // (tensor if layout.sequence_parallel else 1)
-    # The inputs of the two norms; their outputs; q, k and v, again if they are normalised; the heads; the MLP's width.
-    channels = 2 * config.hidden_size + widths["qkv"] * (1 + config.qk_norm) + queries + widths["up"]
+    # Beside the inputs of the two norms: q, k and v, again if they are normalised; the heads; the MLP's width.
+    channels = widths["qkv"] * (1 + config.qk_norm) + queries + widths["up"]
+    if layout.sharding_stage == 3:  # elsewhere the norms' outputs are made again
+        channels += 2 * config.hidden_size
     per_token = 2 * stream + work.product_size * channels
     if work.product_size == 4 and not work.on_cpu:  # fused attention needs 16 bits, and the plain one keeps its scores
         per_token += 4 * config.num_attention_heads // tensor * work.length
     kept = stream if work.recompute else per_token
     backward = 2 * stream + 2 * work.product_size * widths["up"] + per_token * work.recompute
-    return round(work.tokens * (kept * layers * _passes_under_way(work, layout, pipeline_rank) + backward))
+    return work.tokens * kept, work.tokens * backward
 
 
 def _passes_under_way(work: Workload, layout: Layout, pipeline_rank: int) -> float:

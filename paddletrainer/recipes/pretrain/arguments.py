@@ -77,7 +77,7 @@ class PretrainArguments(RecipeArguments):
         if self.do_train and self.max_steps < 1:
             yield f"max_steps is {self.max_steps}, but pretraining counts updates and not epochs. Set max_steps."
         if self.min_learning_rate is not None and self.min_learning_rate > max(self.learning_rate, self.min_lr):
-            yield f"min_learning_rate is {self.min_learning_rate}, above learning_rate ({self.learning_rate}). Lower it."
+            yield f"min_learning_rate={self.min_learning_rate} is above learning_rate={self.learning_rate}. Lower it."
         elif self.min_lr != self.min_learning_rate:
             yield f"min_lr is {self.min_lr}, and min_learning_rate is {self.min_learning_rate}. Keep one."
         if self.eval_iters == 0:
