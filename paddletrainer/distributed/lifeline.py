@@ -54,7 +54,8 @@ def _watch(rank: int, connections: list[socket.socket]) -> None:
     with selectors.DefaultSelector() as selector:
         for connection in connections:
             selector.register(connection, selectors.EVENT_READ)
-        selector.select()
+        while not selector.select():  # a signal may cut the wait short
+            pass
     time.sleep(GRACE_SECONDS)
     while not any(time.monotonic() - began > GRACE_SECONDS for began in _waits):
         time.sleep(GRACE_SECONDS / 10)

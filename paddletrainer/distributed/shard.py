@@ -111,7 +111,8 @@ class Shard:
         """Each piece with its values, which are a view of `held` if that is contiguous."""
         flat = held.reshape(-1)
         for start, shape, box in self._pieces():
-            yield box, flat[start : start + math.prod(shape)].reshape(shape)[(*box.local_slices, ...)]
+            index: Any = (*box.local_slices, ...)  # with the dots, even a scalar's values are a view
+            yield box, flat[start : start + math.prod(shape)].reshape(shape)[index]
 
     def fill(self, read: Reader, dtype: Any) -> np.ndarray:
         """The array that this process holds, made by reading only its pieces. Padding is zero."""

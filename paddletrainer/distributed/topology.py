@@ -104,6 +104,9 @@ def _connect(layout: Layout, device: str) -> Topology:
 
 
 def _start_fleet(layout: Layout) -> Any:
+    # Every rank would list its groups and Paddle's flags.
+    fleet.set_log_level("ERROR")
+    paddle.distributed.parallel._print_modified_flags = lambda *_: None
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {
         "dp_degree": layout.data,

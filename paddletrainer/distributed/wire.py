@@ -13,6 +13,7 @@ import paddle
 __all__ = ["decode", "encode"]
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, bytearray, list, tuple, dict, set, frozenset})
+_SUBCLASSED: tuple[Any, ...] = (int, float, list, tuple)
 _ATTACHED_SIZE = 2**16
 
 
@@ -55,7 +56,7 @@ class _Writer(pickle.Pickler):
             return "plain", str.__str__(value)
         if isinstance(value, tuple) and (fields := getattr(value, "__match_args__", None)):
             return "named", type(value).__name__, fields, tuple(value)
-        for kind in (int, float, list, tuple):
+        for kind in _SUBCLASSED:
             if isinstance(value, kind):
                 return "plain", kind(value)
         raise TypeError(

@@ -44,7 +44,7 @@ class TensorParallel:
 
     def _start_equal(self, model: paddle.nn.Layer, topology: Topology) -> None:
         shards, tensors = describe(model, topology), model.state_dict()
-        is_split = self._group.gather_numbers([shard.is_split for shard in shards.values()]).any(axis=0)
+        is_split = self._group.gather_numbers([shard.is_split for shard in shards.values()]).sum(axis=0) > 0
         if not topology.pipeline.gather_numbers([is_split.any()]).any():
             raise UserError(
                 f"tensor_parallel_degree is {self._group.size}, but {type(model).__name__} has no layer that is split, "

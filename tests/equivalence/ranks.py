@@ -8,7 +8,7 @@
     losses = run_ranks(2, whole_loss, tmp_path, tensor_parallel_degree=2)     # by rank
 
 Each call may start another layout. A rank that raises, dies or overruns ends them all, and the next call starts
-afresh. With TEST_DEVICE=gpu, or where Paddle finds enough GPUs, each rank takes one.
+afresh. Where Paddle finds enough GPUs, each rank takes one; otherwise the job runs on the CPU.
 """
 
 import atexit
@@ -24,8 +24,6 @@ import time
 import traceback
 from pathlib import Path
 from unittest import mock
-
-import pytest
 
 from paddletrainer import logs, runtime
 from paddletrainer.distributed.launch import free_port, rank_environment
@@ -63,8 +61,6 @@ def _gpus():
 class _Job:
     def __init__(self, processes):
         on_gpus = _gpus() >= processes
-        if os.environ.get("TEST_DEVICE") == "gpu" and not on_gpus:
-            pytest.skip(f"needs {processes} GPUs, and Paddle finds {_gpus()}")
         # The server has imported Paddle and never computes, so a fork of it is quick and clean. CUDA cannot be forked.
         context = multiprocessing.get_context("spawn" if _gpus() else "forkserver")
         context.set_forkserver_preload(["paddletrainer", "paddle", "pytest"])

@@ -74,8 +74,7 @@ class Mailbox:
 
     def _take(self, key: str) -> bytes:
         with lifeline.waiting():
-            self._store.wait(key)
-            return self._store.get(key)
+            return self._store.get(key)  # which waits for the key
 
     def _next_key(self, channel: str) -> str:
         self._counts[channel] += 1

@@ -3,10 +3,11 @@
 import ctypes
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
+from paddle import Tensor
 from paddle.base import core
 
 from paddletrainer.distributed.cpu_adapter.store import Mailbox, open_store, uninterrupted
@@ -14,8 +15,7 @@ from paddletrainer.distributed.layout import LOOPBACK, launched
 
 __all__ = ["install"]
 
-Tensor = paddle.Tensor
-Tensors = Tensor | list[Tensor]
+Tensors: TypeAlias = Tensor | list[Tensor]
 _Op, _Native = core.ReduceOp, core.ProcessGroup
 _create_gloo = core.ProcessGroupGloo.create
 _mailboxes: dict[Any, Mailbox] = {}
@@ -72,7 +72,7 @@ def _memory(tensor: Tensor, parts: int = 1) -> np.ndarray:
     if not tensor.is_contiguous():
         raise ValueError("Communication needs a contiguous tensor.")
     raw = (ctypes.c_uint8 * (tensor._numel() * tensor.element_size())).from_address(tensor.data_ptr())
-    raw.owner = tensor  # type: ignore[attr-defined]  # keeps a temporary tensor alive
+    raw.owner = tensor  # keeps a temporary tensor alive
     return np.frombuffer(raw, np.uint8).reshape(parts, len(raw) // parts)
 
 

@@ -29,9 +29,9 @@ class Tie:
         self._arrivals.used.clear()
 
     def sum_gradients(self) -> None:
-        used = self._group.gather_numbers([key in self._arrivals.used for key in self._parameters]).any(axis=0)
-        for (key, parameter), is_used in zip(self._parameters.items(), used, strict=True):
-            if not is_used:
+        users = self._group.gather_numbers([key in self._arrivals.used for key in self._parameters]).sum(axis=0)
+        for (key, parameter), count in zip(self._parameters.items(), users, strict=True):
+            if not count:
                 continue
             if key not in self._arrivals.used:  # through autograd, so that the engine too sees it as used
                 paddle.autograd.backward([parameter], [paddle.zeros_like(parameter)])
