@@ -9,13 +9,15 @@ import paddle
 __all__ = ["find_batch_size", "join", "leaves", "map_leaves", "pad_to", "to_arrays", "to_tensors"]
 
 PADDING = -100
+# Tuples, since a union would be built anew for each leaf of each batch.
+_ARRAYS, _SEQUENCES = (paddle.Tensor, np.ndarray), (list, tuple)
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `function` to each leaf of `tree`, together with the same leaf of each of `others`."""
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, value, *(other[key] for other in others)) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, _SEQUENCES):
         items = [map_leaves(function, *branches) for branches in zip(tree, *others, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return function(tree, *others)
@@ -23,10 +25,10 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 def leaves(tree: Any) -> Iterator[Any]:
     """The tensors and arrays of `tree`, in order."""
-    if isinstance(tree, paddle.Tensor | np.ndarray):
+    if isinstance(tree, _ARRAYS):
         yield tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+    elif isinstance(tree, (*_SEQUENCES, Mapping)):
+        for branch in tree if isinstance(tree, _SEQUENCES) else tree.values():
             yield from leaves(branch)
 
 

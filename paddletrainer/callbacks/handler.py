@@ -76,6 +76,8 @@ class CallbackHandler(TrainerCallback):
     def call_event(
         self, event: str, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> TrainerControl:
+        if not (hooks := self._hooks(event)):
+            return control
         keywords = {
             "model": self.model,
             "tokenizer": self.tokenizer,
@@ -87,7 +89,7 @@ class CallbackHandler(TrainerCallback):
             "engine": self.engine,
             **kwargs,
         }
-        for hook in self._hooks(event):
+        for hook in hooks:
             if (result := hook(args, state, control, **keywords)) is not None:
                 control = result
         return control
@@ -103,5 +105,7 @@ class CallbackHandler(TrainerCallback):
             yield
 
     def _hooks(self, name: str) -> list[Any]:
-        """A callback that derives from PaddleNLP's class lacks some of ours."""
-        return [hook for callback in self.callbacks if (hook := getattr(callback, name, None))]
+        """Those that do something. A callback that derives from PaddleNLP's class lacks some of ours."""
+        idle = getattr(TrainerCallback, name, None)
+        hooks = [getattr(callback, name, None) for callback in self.callbacks]
+        return [hook for hook in hooks if hook and getattr(hook, "__func__", hook) is not idle]
