@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import io
+import logging
 import math
 import os
 import platform
@@ -119,13 +120,17 @@ def usable_cores() -> int:
 
 def _import_quietly() -> None:
     printed = io.StringIO()
-    stderr = sys.stderr
+    stderr, root = sys.stderr, logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
     try:
         # Paddle's log handlers keep the stream that they find, so its `write` is replaced and not the stream itself.
         stderr.write = printed.write  # type: ignore[method-assign]
         importlib.import_module("paddle")
     finally:
         del stderr.write
+        # Paddle sets the root logger up for itself, which would make every library's chatter appear.
+        root.handlers[:] = handlers
+        root.setLevel(level)
         lines = printed.getvalue().splitlines(keepends=True)
         stderr.write("".join(line for line in lines if line.strip() and not line.startswith(_IMPORT_NOISE)))
 

@@ -3,9 +3,9 @@
 import importlib
 from typing import Any
 
-from paddletrainer.models.adapter import LoRAConfig
 from paddletrainer.models.auto import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.lora_config import LoRAConfig
 from paddletrainer.runtime import load_paddle
 
 __all__ = ["AutoConfig", "AutoModelForCausalLM", "AutoTokenizer", "DecoderConfig", "LoRAConfig", "lora"]

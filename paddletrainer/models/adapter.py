@@ -1,8 +1,7 @@
-"""LoRA adapters on the host: their settings, their folders, and merging them into a base. Paddle is not needed."""
+"""LoRA adapters on the host: reading and writing their folders, and merging them into a base. Paddle is not needed."""
 
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +13,12 @@ from paddletrainer.errors import UserError
 from paddletrainer.jsonfile import read_json, write_json
 from paddletrainer.models import families, hub, shapes
 from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.lora_config import LoRAConfig
 from paddletrainer.models.paddlenlp_layout import unfused
 from paddletrainer.models.settings import Settings
 from paddletrainer.tensormaps import LazyTensors, listed, open_tensors
 
-__all__ = ["Adapter", "LoRAConfig", "base_of", "is_adapter", "read_adapter", "write_adapter", "write_adapter_config"]
+__all__ = ["Adapter", "base_of", "is_adapter", "read_adapter", "write_adapter", "write_adapter_config"]
 
 _PEFT_CONFIG, _PADDLENLP_CONFIG = "adapter_config.json", "lora_config.json"
 _PEFT_FILE, _PEFT_PREFIX = "adapter_model.safetensors", "base_model.model."
@@ -29,54 +29,6 @@ _NO_BEARING = """
     inference_mode layers_pattern layers_to_transform megatron_core merge_weights qalora_group_size revision
     runtime_config scaling target_modules task_type tensor_parallel_degree use_quick_lora
 """.split()  # noqa: SIM905
-
-
-@dataclass(frozen=True)
-class LoRAConfig:
-    """An adapted projection adds `x @ A @ B * scale`.
-
-    `lora_alpha` defaults to 2r, or 4 with `rslora`. `target_modules` are names such as "q_proj", or regular
-    expressions for whole paths; the default is every projection. `lora_plus_scale` multiplies B's learning rate.
-    With `pissa`, A and B start from the weight's top singular vectors, and the scale defaults to 1.
-    """
-
-    r: int = 8
-    lora_alpha: float | None = None
-    lora_dropout: float = 0.0
-    target_modules: Sequence[str] | str | None = None
-    rslora: bool = False
-    pissa: bool = False
-    lora_plus_scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        settings = Settings(vars(self), "LoRAConfig")
-        settings.count("r")
-        settings.number("lora_alpha", None)
-        settings.number("lora_plus_scale")
-        settings.rate("lora_dropout")
-
-    @property
-    def scale(self) -> float:
-        if self.lora_alpha is None:
-            return 1.0 if self.pissa else 4 / math.sqrt(self.r) if self.rslora else 2.0
-        return self.lora_alpha / (math.sqrt(self.r) if self.rslora else self.r)
-
-    def targets(self, config: DecoderConfig) -> list[str]:
-        """The paths of the projections that are adapted."""
-        paths = list(shapes.projection_shapes(config))
-        if self.target_modules in (None, "all-linear"):
-            return paths
-        patterns = [self.target_modules] if isinstance(self.target_modules, str) else self.target_modules or []
-        family = families.FAMILIES[config.model_type]
-        known = {
-            name: path
-            for path in paths
-            for name in (path, family.hugging_face.stored(path), family.paddlenlp.stored(path))
-        }
-        chosen = {known[name] for pattern in patterns for name in _matches(pattern, known)}
-        if not chosen:
-            raise UserError("target_modules is empty. Name projections, or leave it unset to adapt them all.")
-        return [path for path in paths if path in chosen]
 
 
 @dataclass(frozen=True)
@@ -148,8 +100,9 @@ def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) 
             used.update(places)
             for name, place, shape in zip(names, places, [(inputs, settings.r), (settings.r, outputs)], strict=True):
                 tensors[name] = _matrix(path, stored, place, shape, transposed=by_peft)
-    if unused := [name for name in stored if name not in used] or not tensors:
-        found = "no tensors" if unused is True else f"{listed(unused)}, for which the model has no place"
+    unused = [name for name in stored if name not in used]
+    if unused or not tensors:
+        found = f"{listed(unused)}, for which the model has no place" if unused else "no tensors"
         raise UserError(f"{path} holds {found}. Only adapters on the projections of this base can be loaded.")
     paths = [name.removesuffix(".lora_A") for name in tensors if name.endswith(".lora_A")]
     return Adapter(replace(settings, target_modules=paths), tensors)
@@ -192,17 +145,6 @@ def write_adapter_config(folder: str | os.PathLike[str], config: DecoderConfig, 
         "bias": "none",
     }
     write_json(Path(folder) / _PEFT_CONFIG, settings)
-
-
-def _matches(pattern: str, known: Mapping[str, str]) -> list[str]:
-    try:
-        found = [pattern] if pattern in known else list(filter(re.compile(rf"(?:.*\.)?(?:{pattern})").fullmatch, known))
-    except re.error as error:
-        raise UserError(f'target_modules holds "{pattern}", which is not a regular expression: {error}.') from None
-    if not found:
-        parts = dict.fromkeys(path.rpartition(".")[2] for path in known.values())
-        raise UserError(f'target_modules holds "{pattern}", which matches no projection. Use {", ".join(parts)}.')
-    return found
 
 
 def _short_names(targets: list[str], config: DecoderConfig) -> list[str]:

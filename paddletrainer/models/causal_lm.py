@@ -11,10 +11,10 @@ from paddletrainer.distributed import topology
 from paddletrainer.distributed.shard import Box
 from paddletrainer.errors import UserError
 from paddletrainer.models import adapter, folder, generation, kernels, outputs, parameters, shapes, tokens
-from paddletrainer.models.adapter import LoRAConfig
 from paddletrainer.models.backbone import Backbone
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.head import Head, Wanted
+from paddletrainer.models.lora_config import LoRAConfig
 from paddletrainer.models.paddlenlp_layout import from_paddlenlp
 from paddletrainer.models.precision import computing
 from paddletrainer.models.region import Region

@@ -11,13 +11,10 @@ import numpy as np
 import paddle
 
 from paddletrainer.distributed.group import Group
-from paddletrainer.models import kernels
+from paddletrainer.models import kernels, shapes
 from paddletrainer.models.precision import cast, wide_dtype, widened
 
 __all__ = ["Targets", "accuracy", "mean_loss", "token_losses"]
-
-#: The most logits in a chunk, by whether it lies on a CPU.
-LOGITS_AT_ONCE = {True: 2**25, False: 2**27}
 
 
 @dataclass(frozen=True)
@@ -29,10 +26,11 @@ class Targets:
     vocab_size: int
     group: Group
 
-    def chunks(self, on_cpu: bool) -> list[slice]:
+    def chunks(self, hidden: paddle.Tensor) -> list[slice]:
         """Equal stretches of the tokens, which are the same on all ranks."""
-        most = max(LOGITS_AT_ONCE[on_cpu] * self.group.size // self.vocab_size, 1)
-        count = math.ceil(len(self.labels) / most)
+        width = math.ceil(self.vocab_size / self.group.size)
+        logits = shapes.logits_at_once(width, hidden.shape[1], hidden.place.is_cpu_place())
+        count = math.ceil(len(self.labels) / max(logits // width, 1))
         return [slice(len(self.labels) * i // count, len(self.labels) * (i + 1) // count) for i in range(count)]
 
     def places(self, chunk: slice, dtype: paddle.dtype) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -57,7 +55,7 @@ def token_losses(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets)
 def accuracy(hidden: paddle.Tensor, weight: paddle.Tensor, targets: Targets) -> paddle.Tensor:
     """The share of the tokens whose label has the largest logit. Of equal logits, the first counts."""
     weight, hits = cast(weight, hidden.dtype), []
-    for chunk in targets.chunks(hidden.place.is_cpu_place()):
+    for chunk in targets.chunks(hidden):
         logits = widened(kernels.matmul(hidden[chunk], weight, transpose_b=True))
         columns = logits.argmax(-1, keepdim=True)
         mine = logits.take_along_axis(columns, -1).flatten()
@@ -106,7 +104,7 @@ def _sweep(
 ) -> tuple[paddle.Tensor, list[paddle.Tensor | None]]:
     """Each token's loss, and the `wanted` gradients of their sum, in which each counts by its factor."""
     losses, for_hidden, for_weight = [], [], None
-    for chunk in targets.chunks(hidden.place.is_cpu_place()):
+    for chunk in targets.chunks(hidden):
         states = hidden[chunk]
         loss, errors = _loss_and_errors(states, weight, targets, chunk)
         losses.append(loss)

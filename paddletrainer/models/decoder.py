@@ -129,12 +129,12 @@ class Norm(SlicedLayer):
             self.hold(name, [Box.whole(f"{path}.{name}", shape)])
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        weight, *bias = (
-            cast(self.region.replicated(getattr(self, name), self.per_head), x.dtype) for name in self.boxes
-        )
-        if bias:
-            return F.layer_norm(x, x.shape[-1:], weight, bias[0], self.epsilon)
-        return kernels.rms_norm(x, weight, self.epsilon)
+        def for_x(parameter: paddle.Tensor) -> paddle.Tensor:
+            return cast(self.region.replicated(parameter, inside=self.per_head), x.dtype)
+
+        if "bias" in self.boxes:
+            return F.layer_norm(x, x.shape[-1:], for_x(self.weight), for_x(self.bias), self.epsilon)
+        return kernels.rms_norm(x, for_x(self.weight), self.epsilon)
 
 
 class Embedding(SlicedLayer):
@@ -149,9 +149,8 @@ class Embedding(SlicedLayer):
         is_mine = (ids >= self.rows.start) & (ids < self.rows.stop)
         # The head's dense gradient comes first, and a CPU adds sparse rows to it without a second table.
         sparse = self.is_head_too and paddle.get_device() == "cpu" and self.weight.dtype == dtype
-        found = cast(
-            F.embedding(paddle.to_tensor((ids - self.rows.start) * is_mine), self.weight, sparse=sparse), dtype
-        )
+        rows = paddle.to_tensor((ids - self.rows.start) * is_mine)
+        found = cast(F.embedding(rows, self.weight, sparse=sparse), dtype)
         if self.region.group.size == 1:
             return found
         return self.region.leave(found * paddle.to_tensor(is_mine[:, None]).astype(dtype))

@@ -65,6 +65,8 @@ def write_config(folder: str | os.PathLike[str], config: DecoderConfig, dtype: s
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     settings = config.to_dict() | {"dtype": dtype, "tie_word_embeddings": config.tie_word_embeddings}
+    if not config.joint_qkv:  # The default of transformers may exceed a small model's heads.
+        settings["num_key_value_heads"] = config.num_key_value_heads
     if "torch_dtype" in settings:
         settings["torch_dtype"] = dtype
     write_json(folder / "config.json", settings)

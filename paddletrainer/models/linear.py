@@ -7,7 +7,7 @@ import paddle
 import paddle.nn.functional as F
 
 from paddletrainer.distributed.shard import Box
-from paddletrainer.models.adapter import LoRAConfig
+from paddletrainer.models.lora_config import LoRAConfig
 from paddletrainer.models.parameters import SlicedLayer
 from paddletrainer.models.precision import cast, wide_dtype
 from paddletrainer.models.product import Remake, adapted_product, product

@@ -12,9 +12,10 @@ import paddle
 from paddletrainer import tensorfile
 from paddletrainer.errors import UserError
 from paddletrainer.models import parameters, shapes
-from paddletrainer.models.adapter import LoRAConfig, read_adapter
+from paddletrainer.models.adapter import read_adapter
 from paddletrainer.models.causal_lm import CausalLM
 from paddletrainer.models.linear import Linear
+from paddletrainer.models.lora_config import LoRAConfig
 from paddletrainer.models.random_weights import generator_for
 
 __all__ = ["LoRAConfig", "attach", "disabled", "load", "merge"]

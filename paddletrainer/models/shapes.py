@@ -12,6 +12,7 @@ __all__ = [
     "Projection",
     "flops_per_token",
     "layout_problems",
+    "logits_at_once",
     "projection_shapes",
     "projections",
     "share",
@@ -83,6 +84,12 @@ def stage_layers(config: DecoderConfig, stage: int, stages: int) -> range:
     """The layers of a pipeline stage. The last stage, which also runs the head, never has one of the spare ones."""
     rest = share(config.num_hidden_layers, stages - 1 - stage, stages)
     return range(config.num_hidden_layers - rest.stop, config.num_hidden_layers - rest.start)
+
+
+def logits_at_once(rows: int, hidden_size: int, on_cpu: bool) -> int:
+    """The size of a chunk of the loss. Within bounds it is that of the head's weight, which each chunk has to read."""
+    least, most = (2**22, 2**25) if on_cpu else (2**25, 2**27)
+    return min(max(rows * hidden_size, least), most)
 
 
 def layout_problems(config: DecoderConfig, layout: Layout) -> list[str]:

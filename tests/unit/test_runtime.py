@@ -66,6 +66,6 @@ def test_mkl_takes_its_fast_path_on_amd(monkeypatch, cpu, expected):
 
 @pytest.mark.slow
 def test_paddle_starts_without_noise():
-    code = "import sys; from paddletrainer import runtime; print(runtime.cpu_threads(), file=sys.stderr)"
+    code = "import logging, paddletrainer.runtime as r; logging.info(n := r.cpu_threads()); logging.error(n)"
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "3"}, capture_output=True)
-    assert (done.stdout, done.stderr) == (b"", b"3\n")
+    assert (done.stdout, done.stderr) == (b"", b"ERROR:root:3\n")

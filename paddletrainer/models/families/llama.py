@@ -23,7 +23,9 @@ def read_llama_like(
         raise settings.error(
             "hidden_size", f"Its {heads} heads have {head_dim} channels each; RoPE needs an even number."
         )
-    key_value_heads = settings.count("num_key_value_heads", min(key_value_heads or heads, heads))
+    # Null means one for each query head, while a config without the key has the family's number.
+    usual = heads if "num_key_value_heads" in settings.values else min(key_value_heads or heads, heads)
+    key_value_heads = settings.count("num_key_value_heads", usual)
     if heads % key_value_heads:
         raise settings.error("num_key_value_heads", f"It must divide num_attention_heads, which is {heads}.")
     settings.choice("hidden_act", "silu", "swish")

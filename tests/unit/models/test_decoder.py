@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from paddletrainer import Trainer, TrainingArguments
 from paddletrainer.errors import UserError
-from paddletrainer.models import AutoConfig, AutoModelForCausalLM, cross_entropy, kernels, lora, precision, shapes
+from paddletrainer.models import AutoConfig, AutoModelForCausalLM, kernels, lora, precision, shapes
 from paddletrainer.models.head import Head
 from tests.unit.models import tiny
 
@@ -31,7 +31,7 @@ def composed_log_probs(model, input_ids, labels):
 @pytest.fixture(params=["one chunk", "many chunks"])
 def chunks(request, monkeypatch):
     if request.param == "many chunks":
-        monkeypatch.setattr(cross_entropy, "LOGITS_AT_ONCE", {True: 300, False: 300})
+        monkeypatch.setattr(shapes, "logits_at_once", lambda *_: 300)
 
 
 @pytest.mark.parametrize("family", ["llama", "llama3-tied"])
