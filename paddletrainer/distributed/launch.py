@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from paddletrainer.distributed.layout import LOOPBACK
@@ -103,7 +104,7 @@ class _Rank:
             stdin=None if index == 0 else subprocess.DEVNULL,
             stderr=None if keeps_terminal else subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=_end_with_launcher,
+            preexec_fn=_ending_with_launcher(),
         )
         self.errors = Relay(self.process.stderr, index)
 
@@ -121,9 +122,11 @@ class _Rank:
         self.errors.finish()
 
 
-def _end_with_launcher() -> None:
-    if sys.platform == "linux":  # even if the launcher is killed outright
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def _ending_with_launcher() -> Callable[[], int] | None:
+    """The call by which a new process asks to end with the launcher, even if that is killed outright."""
+    if sys.platform != "linux":
+        return None
+    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextlib.contextmanager

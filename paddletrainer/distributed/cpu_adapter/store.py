@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from paddle.base import core
-from paddle.distributed import ParallelEnv
 
 from paddletrainer.distributed import lifeline
 from paddletrainer.distributed.layout import launched
@@ -92,20 +91,16 @@ def open_store(job_store: Any, group_id: int, rank: int) -> Any:
     else:
         with lifeline.waiting():
             host, _, digits = job_store.get(key).decode().partition(":")
-        store = core.TCPStore(host, int(digits), False, 0, _timeout_seconds())
+        store = core.TCPStore(host, int(digits), False, 0)
         _send_without_delay(int(digits))
     return store
-
-
-def _timeout_seconds() -> int:
-    return ParallelEnv().pg_timeout // 1000
 
 
 def _serve(host: str, attempts: int = 10) -> tuple[Any, int]:
     with socket.create_server((host, 0)) as probe:
         port = probe.getsockname()[1]
     try:
-        return core.TCPStore(host, port, True, 0, _timeout_seconds()), port
+        return core.TCPStore(host, port, True, 0), port
     except (OSError, ValueError, RuntimeError):  # another process took the port in between
         if attempts == 1:
             raise

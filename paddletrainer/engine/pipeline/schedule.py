@@ -39,6 +39,8 @@ class Pipeline:
 
     def run(self, model: paddle.nn.Layer, window: Window, steps: Steps, loss_scale: float) -> Losses:
         losses, size = Losses(), len(window.batches)
+        if not size:  # this replica still takes part in the reduction, with the same weights frozen as the others
+            self._begin_window()
         for position, batch in enumerate(window.batches):
             with steps.observe(position, size, batch.inputs):
                 if position == size - 1:
@@ -61,9 +63,7 @@ class Pipeline:
             losses.terms.append(output.detach() * batch.weight)
             return output * (batch.weight * loss_scale)
 
-        with timed_apart("pipeline-wait"):
-            for tie in self._ties:
-                tie.begin_window()
+        self._begin_window()
         self._scheduler.run(len(window.batches), forward)
         with timed_apart("pipeline-wait"):
             terms, parts = zip(*self._group.gather_objects((losses.terms, losses.parts)), strict=True)
@@ -71,3 +71,8 @@ class Pipeline:
             for tie in self._ties:
                 tie.sum_gradients()
         return Losses(terms[-1], [part for of_stage in parts for part in of_stage])
+
+    def _begin_window(self) -> None:
+        with timed_apart("pipeline-wait"):
+            for tie in self._ties:
+                tie.begin_window()
