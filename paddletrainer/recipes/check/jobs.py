@@ -114,7 +114,8 @@ def _tuning(
     data: RowArguments,
     args: RecipeArguments,
 ) -> Job:
-    job, tokenizer = Job(args, length=limit, lora_rank=lora.lora_rank * lora.lora), rough_tokenizer()
+    job = Job(args, length=limit, lora_rank=lora.lora_rank * lora.lora)
+    tokenizer: Tokenizer | None = rough_tokenizer()
     if _is_given(source.model_name_or_path):
         with job.attempt():
             job.config = base.read_config(source)
@@ -123,6 +124,7 @@ def _tuning(
     if job.config and lora.lora_path:
         with job.attempt():
             job.lora_rank = adapter.read_adapter(lora.lora_path, job.config).config.r
+    # Without the model's config, the rows are read for one that takes any id.
     config = job.config or AutoConfig.for_model("gpt2", vocab_size=1 << 30, n_positions=limit)
     for split, is_used in {"train": args.do_train, "dev": args.do_eval, "test": args.do_predict}.items():
         if is_used and (split != "test" or recipe is finetune):

@@ -9,8 +9,7 @@ from paddletrainer.models import DecoderConfig, shapes
 
 __all__ = ["Memory", "Workload", "fullest_rank"]
 
-# These two follow the model's loss and the engine's stage 3, which cannot be imported without Paddle.
-LOGITS_AT_ONCE = {True: 2**25, False: 2**27}
+# It follows the engine's stage 3, which cannot be imported without Paddle.
 LARGEST_UNSLICED = 1024
 
 
@@ -139,9 +138,17 @@ def _activations(work: Workload, layout: Layout) -> tuple[int, int]:
     per_token = 2 * stream + work.product_size * channels
     if work.product_size == 4 and not work.on_cpu:  # fused attention needs 16 bits, and the plain one keeps its scores
         per_token += 4 * config.num_attention_heads // tensor * work.length
-    kept = stream if work.recompute else per_token
-    backward = 2 * stream + 2 * work.product_size * widths["up"] + per_token * work.recompute
-    return work.tokens * kept, work.tokens * backward
+    whole = work.tokens * per_token + work.product_size * _kept_by_adapters(work, tensor)
+    backward = 2 * work.tokens * (stream + work.product_size * widths["up"])
+    return (work.tokens * stream, backward + whole) if work.recompute else (whole, backward)
+
+
+def _kept_by_adapters(work: Workload, tensor: int) -> int:
+    """Each adapter keeps `x @ A`, its B spread over a fused projection, and under tensor parallel a copy of A."""
+    return sum(
+        work.lora_rank * len(projection.parts) * (work.tokens + outputs + inputs * (tensor > 1))
+        for inputs, outputs, projection in _projections(work.config, tensor)
+    )
 
 
 def _passes_under_way(work: Workload, layout: Layout, pipeline_rank: int) -> float:
@@ -155,7 +162,7 @@ def _passes_under_way(work: Workload, layout: Layout, pipeline_rank: int) -> flo
 def _head(work: Workload, layout: Layout) -> int:
     """The last hidden states, one chunk of logits, and the head's gradient, which is summed in float32."""
     config, rows = work.config, _share(work.config.vocab_size, layout.tensor)
-    logits = min(work.tokens * rows, LOGITS_AT_ONCE[work.on_cpu])
+    logits = min(work.tokens * rows, shapes.logits_at_once(rows, config.hidden_size, work.on_cpu))
     gradient = 0 if work.lora_rank else 4 * rows * config.hidden_size
     return 12 * work.tokens * config.hidden_size + logits * (4 if work.product_size == 4 else 6) + gradient
 

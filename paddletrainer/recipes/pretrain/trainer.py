@@ -1,5 +1,6 @@
 """The Trainer of pretraining, which reads its samples in their own order."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ class SampleOrder(TrainerCallback):
     def state_dict(self) -> dict[str, Any]:
         return {"fingerprint": self.fingerprint}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.fingerprint and state["fingerprint"] and state["fingerprint"] != self.fingerprint:
             warn_once(
                 "The samples are in another order than at the checkpoint, so some may be repeated or left out. The "

@@ -6,7 +6,6 @@ import pytest
 
 from paddletrainer.data.tokenizer_training import train_characters
 from paddletrainer.engine.replicas import sliced
-from paddletrainer.models import cross_entropy
 from paddletrainer.recipes import finetune
 from paddletrainer.recipes.check import main, memory, rows
 from tests.conftest import ROOT
@@ -73,8 +72,8 @@ def test_lora_trains_only_its_adapters(check):
     ]
 
 
-def test_the_constants_follow_the_model_and_the_engine():
-    assert (memory.LOGITS_AT_ONCE, memory.LARGEST_UNSLICED) == (cross_entropy.LOGITS_AT_ONCE, sliced.SMALL)
+def test_what_stage_3_leaves_whole_follows_the_engine():
+    assert memory.LARGEST_UNSLICED == sliced.SMALL
 
 
 def test_each_listed_layout_is_valid_fits_and_keeps_the_global_batch(check):
