@@ -170,6 +170,9 @@ def _seed_draws(*keys: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     paddle.base.core.default_cpu_generator().manual_seed(seed)
+    kind, _, card = paddle.get_device().partition(":")
+    if kind == "gpu":  # without workers, `paddle.rand` in a collator draws there
+        paddle.base.core.default_cuda_generator(int(card)).manual_seed(seed)
 
 
 def _with_own_draws(reader: Iterator[Any]) -> Iterator[Any]:

@@ -6,12 +6,14 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import paddle
+from paddle.distributed.fleet.layers.mpu.random import get_rng_state_tracker
 
 from paddletrainer.nested import map_leaves
 
@@ -43,10 +45,21 @@ def _start(function: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.setpgid(0, 0)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_on_parents_signal, daemon=True).start()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # Neither a GPU context nor a pool of OpenMP threads survives a fork.
     paddle.set_device("cpu")
     paddle.base.core.set_num_threads(1)
+    get_rng_state_tracker().reset()  # its streams are states of the GPU's generator
+
+
+def _exit_on_parents_signal() -> None:
+    """A cluster's scheduler sends SIGTERM to every process of the job, and the trainer must live to save."""
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    os._exit(1)
 
 
 def _exit_with_parent() -> None:

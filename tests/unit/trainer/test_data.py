@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_equal
+from paddle.distributed.fleet.layers.mpu.random import get_rng_state_tracker
 
 from paddletrainer import DataCollatorWithPadding, Trainer, UserError, default_data_collator
 from paddletrainer.data.order import Batching, GlobalBatchSampler
@@ -126,6 +127,16 @@ def test_workers_draw_afresh_for_each_batch_however_many_they_are(tmp_path):
 
     assert len(set(found := seen(2))) == 16
     assert seen(1) == found
+
+
+def test_a_worker_leaves_the_random_streams_of_a_gpu_alone(tmp_path, monkeypatch):
+    class OnGpu(Stream):
+        def set_epoch(self, epoch):  # just before the fork: a state that the CPU's generator lacks
+            monkeypatch.setitem(get_rng_state_tracker().states_, "of the GPU", [10**6])
+
+    model = Line()
+    build(tmp_path, model, OnGpu(numbered_rows(4)), max_steps=2, dataloader_num_workers=1).train()
+    assert model.seen == [0, 1, 2, 3]
 
 
 def test_a_users_sampler_hears_of_each_epoch(tmp_path):
