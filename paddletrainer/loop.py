@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from paddletrainer.calls import training_steps
 from paddletrainer.data.feed import Feed
@@ -16,7 +18,7 @@ from paddletrainer.errors import UserError
 from paddletrainer.logbook import Logbook
 from paddletrainer.overrides import LossTally
 from paddletrainer.plan import Plan
-from paddletrainer.state import Position, Progress
+from paddletrainer.state import Position, Progress, TrainerControl
 from paddletrainer.timers import timed
 
 if TYPE_CHECKING:
@@ -81,7 +83,8 @@ class Loop:
             trainer._fire("on_step_end", **figures)
             trainer._checkpoints.poll(self.state, trainer.control, trainer.engine)
             self._log_evaluate_save()
-        if not self.state.preempted:
+        # After the last update, no resumed run would come back to this epoch.
+        if not self.state.preempted or self.state.global_step >= self.plan.max_steps:
             self._end_epoch(position)
 
     def _update(self, window: Window, steps: Steps) -> Update:
@@ -145,6 +148,18 @@ class Loop:
 
     def _log_evaluate_save(self) -> None:
         trainer, epoch = self.trainer, self.progress.position.epoch
+        self._agree()
+        has_events = trainer.control.should_log or trainer.control.should_evaluate or trainer.control.should_save
         trainer._maybe_log_save_evaluate(
             self.tally.total, trainer.model_wrapped, epoch, self._ignore_keys, inputs=self._last_inputs
         )
+        if has_events:
+            self._agree()
+
+    def _agree(self) -> None:
+        """What a callback asks for on one rank, by its own clock say, all must do, or they would wait for ever."""
+        control, world = self.trainer.control, self.trainer.engine.topology.world
+        if world.size > 1:
+            names = [field.name for field in fields(TrainerControl)]
+            wishes = world.gather_numbers([bool(getattr(control, name)) for name in names]).any(axis=0)
+            vars(control).update(zip(names, np.ravel(wishes).tolist(), strict=True))

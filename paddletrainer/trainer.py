@@ -21,7 +21,7 @@ from paddletrainer.callbacks.trackers import reporting_callbacks
 from paddletrainer.checkpoint import Checkpoints
 from paddletrainer.data.collating import default_collator
 from paddletrainer.data.columns import without_unused_columns
-from paddletrainer.data.feed import Feed
+from paddletrainer.data.feed import Feed, named_as_by_reader
 from paddletrainer.data.loading import IndexedLoader, StreamLoader, has_length, is_stream
 from paddletrainer.data.order import Batching, GlobalBatchSampler
 from paddletrainer.data.windows import Windows
@@ -229,7 +229,8 @@ class Trainer:
             self.engine.clear()
         metrics = None
         if self.control.should_evaluate:
-            metrics = self._evaluate_each(self.eval_dataset, ignore_keys_for_eval, "eval")
+            datasets = named_as_by_reader(self.eval_dataset, self.args)
+            metrics = self._evaluate_each(datasets, ignore_keys_for_eval, "eval")
             if (score := find_score(self.args, metrics)) is not None:
                 self.engine.optimizers.report_score(score)
             # Even between the regular saves, so that the best score always has its checkpoint.
@@ -305,7 +306,7 @@ class Trainer:
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """Log and return the metrics of a data set, or of each in a dict of them."""
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = named_as_by_reader(self.eval_dataset if eval_dataset is None else eval_dataset, self.args)
         if isinstance(dataset, dict):
             return self._evaluate_each(dataset, ignore_keys, metric_key_prefix)
         self._memory_tracker.start()

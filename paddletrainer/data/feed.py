@@ -17,7 +17,7 @@ from paddletrainer.errors import UserError
 from paddletrainer.nested import to_tensors
 from paddletrainer.state import Position
 
-__all__ = ["Feed", "shared_with_model_ranks"]
+__all__ = ["Feed", "named_as_by_reader", "shared_with_model_ranks"]
 
 
 def shared_with_model_ranks(batches: Iterator[Any], args: TrainingArguments) -> Iterator[Any]:
@@ -27,6 +27,14 @@ def shared_with_model_ranks(batches: Iterator[Any], args: TrainingArguments) -> 
     from paddletrainer.data.broadcast import broadcast_batches
 
     return broadcast_batches(batches, topology.current())
+
+
+def named_as_by_reader(datasets: Any, args: TrainingArguments) -> Any:
+    """A rank that is sent its batches may have None where its reader has a dict of data sets, and needs their names."""
+    if not args.distributed_dataloader:
+        return datasets
+    names = topology.current().model.broadcast_object(list(datasets) if isinstance(datasets, dict) else None)
+    return datasets if args.should_load_dataset else names and dict.fromkeys(names)
 
 
 class _Pass:

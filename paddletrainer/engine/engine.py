@@ -40,14 +40,16 @@ class Engine:
         #: Whether the last update was left out, because its scaled gradients overflowed.
         self.skipped = False
         self._holds_spent_gradients = False
+        self._of_criterion: dict[str, paddle.Tensor] = {}
 
     def prepare(self, optimizer: Any, schedule: Any, criterion: Any) -> None:
         """Take the optimizers and schedules, each one or a list. Load weights before this, and their state after."""
         self.replicas.follow_model()
-        if isinstance(criterion, paddle.nn.Layer):
-            known = set(map(id, self.parameters.values()))
-            own = criterion.named_parameters(prefix="criterion")
-            self.replicas.add({name: parameter for name, parameter in own if id(parameter) not in known})
+        known = set(map(id, self.parameters.values()))
+        own = criterion.named_parameters(prefix="criterion") if isinstance(criterion, paddle.nn.Layer) else ()
+        self._of_criterion = {name: parameter for name, parameter in own if id(parameter) not in known}
+        self.replicas.add(self._of_criterion)
+        self._share_criterion()
         self.optimizers = Optimizers(optimizer, schedule, self.parameters, self._args.max_grad_norm)
         refusals.check_optimizers(self.optimizers, self.topology)
         self.replicas.add(self.optimizers.parameters())
@@ -89,6 +91,7 @@ class Engine:
                 self.precision.note_success()
             with timed("all-reduce"):
                 self.replicas.publish(self._backprop.used)
+                self._share_criterion()
             return update
         finally:
             self._holds_spent_gradients = True
@@ -123,6 +126,7 @@ class Engine:
         """Bring the model's weights in line with the master weights. Every rank must call it."""
         self.masters.write_weights(self.parameters)
         self.replicas.publish(self.parameters)
+        self._share_criterion()
 
     def sample(self, window: Window, steps: Steps) -> dict[str, paddle.Tensor]:
         """The window's unscaled gradient, with no update and no other trace. Every rank must call it."""
@@ -137,6 +141,12 @@ class Engine:
         return measure(self.gradients(), Losses(), (), self.replicas)
 
     # The parts of an update
+
+    def _share_criterion(self) -> None:
+        """Only the last stage of a pipeline trains it, but every rank of the model evaluates with it."""
+        group = self.topology.model
+        for parameter in self._of_criterion.values():
+            group.broadcast_(parameter, group.size - 1)
 
     def _measure(self, losses: Losses) -> tuple[dict[str, paddle.Tensor], Update]:
         self.optimizers.refresh()

@@ -14,7 +14,7 @@ from paddletrainer.nested import map_leaves
 
 __all__ = ["Held", "Stored"]
 
-# Paddle's slots of one number for each parameter. The shape cannot tell, since a parameter may have one element.
+# Where these have one element, it counts for the whole parameter, even if this rank holds just one element of that.
 _COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
 
 
@@ -55,9 +55,8 @@ class Stored:
             names = {parameter.name: name for name, parameter in optimizers.parameters(member).items()}
             for slot, tensors in member._accumulators.items():
                 for name in (names[key] for key in tensors if key in names):
-                    tensor, shard = tensors[self._replicas.parameters[name].name], self._shards[name]
-                    by_element = slot not in _COUNTERS and tuple(tensor.shape) == shard.held_shape
-                    found.setdefault(name, {})[slot] = Held(tensor, shard if by_element else None)
+                    tensor = tensors[self._replicas.parameters[name].name]
+                    found.setdefault(name, {}).update(_by_shape(slot, tensor, self._shards[name]))
         return found
 
     def allocate_slots(self, names: Collection[str]) -> None:
@@ -92,6 +91,16 @@ class Stored:
 
     def _with_shards(self, tensors: dict[str, paddle.Tensor]) -> dict[str, Held]:
         return {name: Held(tensor, self._shards[name]) for name, tensor in tensors.items()}
+
+
+def _by_shape(slot: str, tensor: paddle.Tensor, shard: Shard) -> dict[str, Held]:
+    """A slot is cut like its parameter, or is a stack of such, as ASGD's, or else is equal on all ranks."""
+    shape = tuple(tensor.shape)
+    if slot in _COUNTERS and shape == (1,):
+        return {slot: Held(tensor, None)}
+    if shape and shape[1:] == shard.held_shape:
+        return {f"{slot}.{index}": Held(tensor[index], shard) for index in range(shape[0])}
+    return {slot: Held(tensor, shard if shape == shard.held_shape else None)}
 
 
 def _to_array(leaf: Any) -> Any:

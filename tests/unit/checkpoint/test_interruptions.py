@@ -3,13 +3,14 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from paddletrainer import UserError
+from paddletrainer import UserError, default_data_collator
 from paddletrainer.checkpoint.snapshot import Snapshot
 from tests import toys
 from tests.resuming import assert_same_run, build, run, steps_in
@@ -119,3 +120,27 @@ def test_an_output_folder_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="file"):
         build(tmp_path / "file" / "run")
+
+
+def test_a_signal_in_the_last_update_does_not_cost_the_last_evaluation(tmp_path):
+    by_epoch = {"evaluation_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    settings = {"max_steps": 10, "eval_dataset": toys.points(16), **by_epoch}
+    with pytest.raises(SystemExit):
+        run(tmp_path / "a", callbacks=[during_update(10, lambda: signal.raise_signal(signal.SIGTERM))], **settings)
+    resumed, whole = run(tmp_path / "a", True, **settings), run(tmp_path / "b", **settings)
+    assert toys.logged(resumed, "eval_loss") == toys.logged(whole, "eval_loss")
+    assert_same_run(resumed, whole)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who sent a signal")
+def test_a_signal_to_every_process_of_the_job_still_saves(tmp_path):
+    def collate(rows):
+        if rows[0]["x"] == 4:
+            for process in (os.getpid(), os.getppid()):
+                os.kill(process, signal.SIGTERM)
+        return default_data_collator(rows)
+
+    settings = {"dataloader_num_workers": 1, "dataloader_shuffle": False, "save_steps": 0, "data_collator": collate}
+    with pytest.raises(SystemExit):
+        run(tmp_path, model=toys.Line(), rows=toys.numbered_rows(16), **settings)
+    assert len(steps_in(tmp_path)) == 1
