@@ -74,6 +74,11 @@ def select_device(requested: str | None) -> str:
         raise UserError(
             f'device is "{device}", but {cause}. Set device to "cpu", or leave it unset to take what there is.'
         )
+    if device == "gpu" and (card := int(os.environ.get("FLAGS_selected_gpus", "0").partition(",")[0])) >= cards:  # noqa: SIM112
+        raise UserError(
+            f"This process was launched for GPU {card}, but Paddle finds {cards}. Each process needs its own: "
+            f'launch at most {cards}, or set device to "cpu" to try the layout there.'
+        )
     paddle.set_device(device)
     if device == "cpu":
         cpu_threads.cache_clear()

@@ -25,6 +25,13 @@ def test_an_absent_device_is_an_error(device, message):
         runtime.select_device(device)
 
 
+def test_more_processes_than_gpus_are_refused(monkeypatch):
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("FLAGS_selected_gpus", "2")
+    with pytest.raises(UserError, match="launch at most 2"):
+        runtime.select_device(None)
+
+
 def test_a_missing_paddle_names_the_extras(monkeypatch):
     monkeypatch.delitem(sys.modules, "paddle")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)

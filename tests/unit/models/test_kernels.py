@@ -96,6 +96,13 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     tiny.assert_close(run(3), run(1), 0)
 
 
+def test_an_error_in_any_thread_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(runtime, "cpu_threads", lambda: 2)
+    assert blocks.each(lambda task: 6 // task, [1, 2, 3]) == [6, 3, 2]
+    with pytest.raises(ZeroDivisionError):
+        blocks.each(lambda task: 6 // task, [1, 2, 0])
+
+
 def test_results_are_the_same_from_the_pool(monkeypatch):
     def run():
         model = tiny.load("qwen2")

@@ -137,7 +137,7 @@ def _tasks(samples: Samples, query_heads: int, heads: int) -> list[_Task]:
     tasks = []
     for run in sorted(samples.runs, key=lambda run: -run.length):
         per_head = run.length * min(run.length, _QUERIES_AT_ONCE) * query_heads // heads
-        head_step, sample_step = max(2 * BLOCK // per_head, 1), max(2 * BLOCK // (per_head * heads), 1)
+        head_step, sample_step = max(BLOCK // per_head, 1), max(BLOCK // (per_head * heads), 1)
         for first in range(0, run.samples, sample_step):
             part = Run(run.start + first * run.length, min(sample_step, run.samples - first), run.length)
             tasks += [_Task(part, slice(head, head + head_step), heads) for head in range(0, heads, head_step)]
