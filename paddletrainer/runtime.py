@@ -69,16 +69,8 @@ def select_device(requested: str | None) -> str:
     kind, _, index = device.partition(":")
     if device != "cpu" and not (kind == "gpu" and (index.isdigit() or device == "gpu")):
         raise UserError(f'device is "{device}", which is not supported. Use "cpu" or "gpu", or leave it unset.')
-    if kind == "gpu" and int(index or 0) >= cards:
-        cause = f"Paddle finds {cards} GPUs" if paddle.is_compiled_with_cuda() else "this is Paddle's CPU build"
-        raise UserError(
-            f'device is "{device}", but {cause}. Set device to "cpu", or leave it unset to take what there is.'
-        )
-    if device == "gpu" and (card := int(os.environ.get("FLAGS_selected_gpus", "0").partition(",")[0])) >= cards:  # noqa: SIM112
-        raise UserError(
-            f"This process was launched for GPU {card}, but Paddle finds {cards}. Each process needs its own: "
-            f'launch at most {cards}, or set device to "cpu" to try the layout there.'
-        )
+    if kind == "gpu":
+        _check_card(device, cards, paddle.is_compiled_with_cuda())
     paddle.set_device(device)
     if device == "cpu":
         cpu_threads.cache_clear()
@@ -121,6 +113,25 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota, _, period = _system_text("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+
+
+def _check_card(device: str, cards: int, is_gpu_build: bool) -> None:
+    """Each process needs a card of its own, which its launcher names."""
+    index = device.partition(":")[2]
+    given = os.environ.get("FLAGS_selected_gpus", "").partition(",")[0] or "0"  # noqa: SIM112
+    processes = int(os.environ.get("PADDLE_LOCAL_SIZE", "1"))
+    if int(index or 0) >= cards:
+        cause = f"Paddle finds {cards} GPUs" if is_gpu_build else "this is Paddle's CPU build"
+        raise UserError(
+            f'device is "{device}", but {cause}. Set device to "cpu", or leave it unset to take what there is.'
+        )
+    if processes > 1 and index and index != given:
+        raise UserError(f'device is "{device}", but {processes} processes cannot share one card. Set device to "gpu".')
+    if not index and int(given) >= cards:
+        raise UserError(
+            f"This process was launched for GPU {given}, but Paddle finds {cards}. Each process needs its own: "
+            f'launch at most {cards}, or set device to "cpu" to try the layout there.'
+        )
 
 
 def _import_quietly() -> None:

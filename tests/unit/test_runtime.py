@@ -32,6 +32,14 @@ def test_more_processes_than_gpus_are_refused(monkeypatch):
         runtime.select_device(None)
 
 
+def test_processes_cannot_all_name_one_card(monkeypatch):
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("PADDLE_LOCAL_SIZE", "4")
+    monkeypatch.setenv("FLAGS_selected_gpus", "1")
+    with pytest.raises(UserError, match="cannot share"):
+        runtime.select_device("gpu:0")
+
+
 def test_a_missing_paddle_names_the_extras(monkeypatch):
     monkeypatch.delitem(sys.modules, "paddle")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)

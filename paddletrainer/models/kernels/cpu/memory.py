@@ -23,7 +23,7 @@ SMALLEST = 2**19
 #: The pool grows by this many bytes of address space, which cost nothing until they are used.
 SEGMENT = 2**30
 _ALIGNMENT = 4096
-_TYPES = {paddle.float32: np.dtype("float32"), paddle.float64: np.dtype("float64")}
+_TYPES: dict[paddle.dtype, np.dtype] = {paddle.float32: np.dtype("float32"), paddle.float64: np.dtype("float64")}
 _HOST = paddle.CPUPlace()
 
 _segments: list["_Segment"] = []
