@@ -32,7 +32,6 @@ class Logbook:
     def __init__(self, args: TrainingArguments, model: paddle.nn.Layer, progress: Progress) -> None:
         self._args, self._progress = args, progress
         self._flops_per_token = getattr(model, "flops_per_token", None)
-        self._last_update: dict[str, float] = {}
         self._timed_updates = 0
         self._started = self._lap_started = time.perf_counter()
         self._seconds_before = progress.whole_run.seconds
@@ -55,9 +54,10 @@ class Logbook:
             totals.seconds += seconds
         self._progress.state.total_flos += flops
         self._timed_updates += 1
-        self._last_update = {"grad_norm": update.grad_norm} if update.losses and not update.skipped else {}
+        last_update = {"grad_norm": update.grad_norm} if update.losses and not update.skipped else {}
         for index, rate in enumerate(learning_rates):
-            self._last_update[f"learning_rate_{index}" if index else "learning_rate"] = rate
+            last_update[f"learning_rate_{index}" if index else "learning_rate"] = rate
+        self._progress.since_log.last_update = last_update
         figures = {"train_tokens_per_second": _per(window.tokens, seconds)} if window.tokens else {}
         return figures | ({"loss": update.losses["loss"]} if update.losses else {})
 
@@ -68,7 +68,7 @@ class Logbook:
             return None
         losses = totals.losses.result()
         logs = {"loss": losses.pop("loss")} if "loss" in losses else {}
-        logs |= losses | self._last_update | {"global_step": self._progress.state.global_step}
+        logs |= losses | totals.last_update | {"global_step": self._progress.state.global_step}
         logs |= rates("interval", totals.seconds, totals.rows, totals.steps) | self._throughput(totals)
         if (timers := get_timers()) and self._timed_updates:
             logs |= timers.milliseconds(self._timed_updates)

@@ -126,6 +126,8 @@ class Totals:
     tokens: int = 0
     flops: float = 0.0
     seconds: float = 0.0
+    # The gradient norm and the rates of its last update, which a log shows in place of a mean.
+    last_update: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass

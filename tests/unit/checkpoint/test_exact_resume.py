@@ -293,3 +293,9 @@ def test_state_that_is_not_plain_data_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"Keeper.* holds a deque"):
         run(tmp_path, callbacks=[Keeper({"recent": collections.deque()})])
     assert steps_in(tmp_path) == []
+
+
+def test_an_epochs_log_is_whole_after_a_resume_from_its_last_step(tmp_path):
+    settings = {"logging_strategy": "epoch", "num_train_epochs": 2, "save_steps": 8}
+    whole = run(tmp_path / "a", **settings)
+    assert_same_run(run(tmp_path / "b", tmp_path / "a/checkpoint-8", **settings), whole)
