@@ -12,8 +12,8 @@ __all__ = ["without_unused_columns"]
 
 def without_unused_columns(dataset: Any, model: paddle.nn.Layer, label_names: Sequence[str]) -> Any:
     """Drop the columns that neither `forward` names nor hold labels. Any other kind of data set is left alone."""
-    datasets = sys.modules.get("datasets")
-    if not isinstance(dataset, getattr(datasets, "Dataset", ())):
+    table: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
+    if not isinstance(dataset, table):
         return dataset
     parameters = inspect.signature(model.forward).parameters
     wanted = {*parameters, *label_names, "label", "label_ids", "labels", "start_positions", "end_positions"}
