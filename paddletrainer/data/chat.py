@@ -90,13 +90,17 @@ class ChatTemplate:
         raise _replies_not_found()
 
     @cached_property
-    def _openings(self) -> tuple[str, str]:
-        """What leads from a user's text to the reply, and the part of that which is the assistant's header."""
-        opening = self._probe(["user", "assistant"])[1]
+    def _openings(self) -> list[str]:
+        """What leads from a user's text to a reply, and then the part of that which is the assistant's header.
+
+        A template for reasoning opens the last reply, where the model thinks, otherwise than the earlier ones.
+        """
+        openings = [self._probe(roles)[1] for roles in (["user", "assistant"], ["user", "assistant", "user"])]
         closing, prompt = self._probe(["user"])[1], self._probe(["user"], add_generation_prompt=True)[1]
-        if prompt != closing:
-            opening = _common_start(opening, prompt)
-        return opening, opening.removeprefix(_common_start(opening, closing))
+        # What the prompt leaves out is the model's to write, unless it is a header that no prompt has.
+        if prompt != closing or not openings[0].removeprefix(closing).strip():
+            openings = [_common_start(opening, prompt) for opening in openings]
+        return openings + [opening.removeprefix(_common_start(opening, closing)) for opening in openings]
 
     @cached_property
     def _end_marker(self) -> str:

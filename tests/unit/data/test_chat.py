@@ -20,11 +20,17 @@ STYLES = {
         "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[Q] "
         "{{ messages[0].content if loop.revindex <= 2 and messages[0].role == 'system' }} {{ m.content }} [/Q]"
         "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
-        ["A1</s>", "A2</s>"],
+        [" A1</s>", " A2</s>"],
     ),
     "rewrites the last reply": (
         TEMPLATE.replace("{{ m.content }}", "{{ '<think></think>' if loop.last and m.role != 'user' }}{{ m.content }}"),
         ["A1<|end|>", "<think></think>A2<|end|>"],
+    ),
+    "prompts with the start of a thought, which earlier replies lack": (
+        TEMPLATE.replace(
+            "{{ m.content }}", "{{ '<think></think>' if loop.last and m.role != 'user' }}{{ m.content }}"
+        ).replace("<|assistant|>{% endif", "<|assistant|><think>{% endif"),
+        ["A1<|end|>", "</think>A2<|end|>"],
     ),
     "no special tokens": (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
