@@ -60,6 +60,7 @@ def split_files(path: str | Path, split: str, field: str) -> list[Path]:
             raise UserError(f"{field}: {path} is all training data, and has no {split}.json. Set {split}_dataset_path.")
         return files
     entries = [entry for entry in _data_entries(folder) if _stem(entry) in _SPLIT_NAMES[split]]
+    entries = [entry for entry in entries if _stem(entry) == split] or entries
     if not entries:
         raise UserError(f"{field}: {folder / split}.json does not exist. Add it, or set {split}_dataset_path.")
     if len(entries) > 1 and not all(_SHARD_NUMBER.search(entry.name) for entry in entries):

@@ -152,6 +152,11 @@ def test_splits_are_found_by_name(tmp_path, train, dev):
     assert split_files(tmp_path, "dev", "data") == [tmp_path / name for name in dev]
 
 
+def test_dev_wins_over_its_other_names(tmp_path):
+    make(tmp_path, "dev.json", "eval.json", "validation.csv")
+    assert split_files(tmp_path, "dev", "data") == [tmp_path / "dev.json"]
+
+
 def test_a_file_or_a_folder_without_splits_is_training_data(tmp_path):
     make(tmp_path, "b.json", "a.csv")
     files = [tmp_path / "a.csv", tmp_path / "b.json"]
