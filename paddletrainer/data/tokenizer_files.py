@@ -42,6 +42,9 @@ def read_backend(folder: Path) -> tokenizers.Tokenizer:
 def read_settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
     """The tokenizer's settings, with each special token as plain text."""
     settings = _read_settings(folder)
+    for name in ("bos_token", "eos_token", "pad_token"):
+        if not isinstance(settings.get(name), str | None):
+            raise UserError(f"The tokenizer in {folder} sets {name} to {settings[name]!r}. Give the token's text.")
     model = _read_json(folder / "config.json")
     for name in ("bos_token", "eos_token"):
         ids = model.get(f"{name}_id")

@@ -11,6 +11,7 @@ from paddletrainer.logs import notice
 from paddletrainer.models import AutoModelForCausalLM, DecoderConfig, LoRAConfig, lora
 from paddletrainer.models.causal_lm import CausalLM
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RecipeArguments
+from paddletrainer.recipes.base import rival_files
 from paddletrainer.trainer import Trainer
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
@@ -64,7 +65,7 @@ def run_trainer(trainer: Trainer, test_dataset: Any = None) -> dict[str, Any]:
     if args.do_train:
         trained = trainer.train(resume_from_checkpoint=_resume_argument(args))
         if not args.benchmark:
-            trainer.save_model()
+            _save_model(trainer)
         metrics |= _recorded(trainer, "train", trained.metrics)
     elif args.resume_from_checkpoint:
         trainer._load_from_checkpoint(args.resume_from_checkpoint)
@@ -73,6 +74,13 @@ def run_trainer(trainer: Trainer, test_dataset: Any = None) -> dict[str, Any]:
     if args.do_predict:
         metrics |= _recorded(trainer, "test", trainer.evaluate(test_dataset, metric_key_prefix="test"))
     return metrics
+
+
+def _save_model(trainer: Trainer) -> None:
+    trainer.save_model()
+    if trainer.is_world_process_zero():
+        for file in rival_files(trainer.args.output_dir, saves_adapter=trainer.model.lora_config is not None):
+            file.unlink()
 
 
 def _adapt(model: CausalLM, adapter: LoRAArguments) -> None:

@@ -120,7 +120,7 @@ def _tuning(
         with job.attempt():
             job.config = base.read_config(source)
             tokenizer = _tokenizer(job, source, data)
-    _check_run(job, source)
+    _check_run(job, source, lora)
     if job.config and lora.lora_path:
         with job.attempt():
             job.lora_rank = adapter.read_adapter(lora.lora_path, job.config).config.r
@@ -140,11 +140,11 @@ def _is_given(value: str) -> bool:
     return not (value.startswith("<") and value.endswith(">"))
 
 
-def _check_run(job: Job, source: ModelArguments) -> None:
+def _check_run(job: Job, source: ModelArguments, lora: LoRAArguments | None = None) -> None:
     job.problems += tracker_problems(job.args)
     if job.config:
         with job.attempt():
-            base.check_run(job.config, source, job.args)
+            base.check_run(job.config, source, job.args, lora)
 
 
 def _tokenizer(job: Job, source: ModelArguments, data: RowArguments) -> Tokenizer | None:

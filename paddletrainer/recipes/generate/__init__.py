@@ -9,7 +9,7 @@ from paddletrainer.arguments import PdArgumentParser
 from paddletrainer.data.records import Record
 from paddletrainer.data.tokenizer import Tokenizer, has_tokenizer
 from paddletrainer.errors import UserError
-from paddletrainer.models import AutoConfig, AutoModelForCausalLM, DecoderConfig, adapter, hub
+from paddletrainer.models import AutoConfig, AutoModelForCausalLM, DecoderConfig, hub
 from paddletrainer.recipes import base
 from paddletrainer.recipes.arguments import ModelArguments
 from paddletrainer.recipes.generate.arguments import DecodingArguments, GenerateArguments
@@ -25,6 +25,8 @@ def main(argv: list[str]) -> None:
     """Print an answer to each prompt, in their order. All prompts are checked before the weights load."""
     args, decoding, typed = _parse(argv)
     config = AutoConfig.from_pretrained(args.model_name_or_path)
+    if args.lora_path:
+        base.check_adapter(config, args.model_name_or_path, args.lora_path)
     prompter = Prompter(config, _tokenizer(args), args.system)
     prompts = [prompter.read(row) for row in _rows(args, typed)]
     if not prompts:
@@ -62,10 +64,6 @@ def _tokenizer(args: GenerateArguments) -> Tokenizer | None:
 
 
 def _load(args: GenerateArguments, config: DecoderConfig) -> "CausalLM":
-    if args.lora_path:
-        if adapter.base_of(hub.resolve(args.model_name_or_path, weights=False)):
-            raise UserError("model_name_or_path and lora_path both name an adapter. Give the base model in the first.")
-        adapter.read_adapter(args.lora_path, config)
     if runtime.select_device(args.device) == "cpu" and args.dtype != "float32":
         raise UserError(f"dtype is {args.dtype}, which needs a GPU. On a CPU, use float32.")
     model = AutoModelForCausalLM.from_pretrained(args.model_name_or_path, args.dtype, config)

@@ -105,12 +105,14 @@ class Prompter:
         fields = dict(row.fields)
         if self.system and not has(row, "system"):
             fields["system"] = self.system
+        if has(row, "messages") or has(row, "conversations"):
+            return replace(row, fields=fields)  # Chat data often repeats its first question as `prompt`.
         if "instruction" in fields:
             fields.setdefault("output", "")
         elif "src" in fields or "prompt" in fields:
             fields["src"] = row.texts("src" if "src" in fields else "prompt")
             fields["tgt"] = [*(row.texts("tgt") if has(row, "tgt") else [])[: len(fields["src"]) - 1], ""]
-        elif not any(name in fields for name in ("messages", "conversations")):
+        else:
             raise row.error(
                 f"the row's fields are {reprlib.repr(list(fields))}, but it needs prompt, src, messages, "
                 "conversations, instruction or input_ids."

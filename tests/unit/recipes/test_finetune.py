@@ -139,6 +139,23 @@ def test_a_checkpoint_is_passed_over_on_request_or_evaluated_by_name(folder):
     assert history(afresh, "learning_rate")[0] == 1e-5
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_model_and_an_adapter_never_share_output_dir(folder, capsys, lora):
+    run("finetune", folder, lora=not lora)
+    assert cli.main(command("finetune", folder, lora=lora)) == 1
+    assert "set overwrite_output_dir" in capsys.readouterr().err
+    output = run("finetune", folder, lora=lora, overwrite_output_dir=True, do_eval=True)
+    assert [file.name for file in output.glob("*.safetensors")] == ["adapter_" * lora + "model.safetensors"]
+    loaded = run("finetune", folder, "scored", model_name_or_path=output, do_train=False, do_eval=True)
+    assert results(loaded)["eval_loss"] == pytest.approx(results(output)["eval_loss"], rel=1e-6)
+
+
+def test_an_adapters_base_is_not_overwritten(folder, capsys):
+    adapter = run("finetune", folder, lora=True)
+    assert cli.main(command("finetune", folder, "model", model_name_or_path=adapter, overwrite_output_dir=True)) == 1
+    assert "the model's own folder" in capsys.readouterr().err
+
+
 def test_a_benchmark_trial_starts_from_random_weights_and_saves_no_model(folder):
     (folder / "model" / "model.safetensors").unlink()
     output = run("finetune", folder, autotuner_benchmark=True, do_eval=True, save_strategy="steps", save_steps=1)
@@ -172,7 +189,9 @@ BAD_INPUT = {
     "chat_template is": {"chat_template": "nowhere"},
     "report_to": {"report_to": "abacus"},
     "the model's own folder": {"output_dir": "model"},
-    "which is a file": {"output_dir": "rows/dev.json"},
+    "dev.json is a file": {"output_dir": "rows/dev.json/out"},
+    "or its adapter's": {"lora": True, "lora_path": "out"},
+    "resume_from_checkpoint is 'nowhere'": {"resume_from_checkpoint": "nowhere"},
     "max_length (3)": {"max_length": 3},
     "dev.json does not exist": lambda folder: (folder / "rows" / "dev.json").unlink(),
     "dev.json, line 2: the row has no 'tgt'": lambda folder: write_rows(
@@ -182,6 +201,7 @@ BAD_INPUT = {
         "{'a'}"
     ),
     "has no tokenizer.json": lambda folder: (folder / "model" / "tokenizer.json").unlink(),
+    "sets eos_token to 2": lambda folder: write_rows(folder / "model/tokenizer_config.json", [{"eos_token": 2}]),
     "mamba": lambda folder: edit_config(folder, model_type="mamba"),
 }
 

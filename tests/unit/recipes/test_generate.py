@@ -98,6 +98,7 @@ def test_ids_need_no_tokenizer(generate, tmp_path):
         ("a.json", '{"src": ["q", "r"], "tgt": ["x"]}', "u:q$a:x$u:r$a:", "qx<|endoftext|>r"),
         ("a.json", '{"instruction": "q", "input": "r"}', "u:q\nr$a:", "q\nr"),
         ("a.json", '{"messages": [{"role": "user", "content": "q"}]}', "u:q$a:", None),
+        ("a.json", '{"prompt": "r", "messages": [{"role": "user", "content": "q"}]}', "u:q$a:", None),
         (
             "a.json",
             '{"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "x"}]}',
