@@ -9,6 +9,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import is_sequence_p
 
 from paddletrainer.distributed.shard import describe
 from paddletrainer.distributed.topology import Topology
+from paddletrainer.engine.gradients import unfrozen
 from paddletrainer.engine.waiting import TimedCalls
 from paddletrainer.errors import UserError
 from paddletrainer.timers import get_timers
@@ -60,6 +61,5 @@ class TensorParallel:
         if _summed.get(id(parameter)) is parameter:
             return
         _summed[id(parameter)], group = parameter, self._group
-        was_frozen, parameter.stop_gradient = parameter.stop_gradient, False
-        parameter.register_hook(lambda gradient: group.sum_(gradient.clone()))
-        parameter.stop_gradient = was_frozen
+        with unfrozen(parameter):
+            parameter.register_hook(lambda gradient: group.sum_(gradient.clone().contiguous()))

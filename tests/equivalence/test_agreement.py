@@ -51,6 +51,19 @@ def test_every_stage_evaluates_with_the_criterion_that_the_last_has_trained(tmp_
     np.testing.assert_allclose(run_on("pp2+x2", with_learning_criterion, tmp_path), [expected] * 2, rtol=1e-5)
 
 
+def with_tied_table(layout, folder, sparse):
+    args, model = arguments(layout, folder, own_model.GLOBAL_BATCH, max_steps=2), own_model.pipeline()
+    model.shared_layers["tokens"].table._sparse = sparse
+    trainer = Trainer(model, None, args, own_model.collate, own_model.make_rows())
+    trainer.train()
+    return logged(trainer, "grad_norm")
+
+
+def test_stages_add_up_the_sparse_gradient_of_a_tied_table(tmp_path):
+    expected = with_tied_table("one", tmp_path, sparse=False)
+    np.testing.assert_allclose(run_on("pp2+x2", with_tied_table, tmp_path, True), [expected] * 2, rtol=1e-5)
+
+
 def with_optimizer(layout, folder, name, resume=None):
     args, model = arguments(layout, folder, 4, max_steps=5, **SAVING), wide_net()
     model.dropout.p = 0

@@ -4,6 +4,7 @@ import paddle
 
 from paddletrainer.distributed.group import Group
 from paddletrainer.engine.arrivals import Arrivals
+from paddletrainer.engine.replicas.whole import dense_gradient
 
 __all__ = ["Tie"]
 
@@ -35,5 +36,4 @@ class Tie:
                 continue
             if key not in self._arrivals.used:  # through autograd, so that the engine too sees it as used
                 paddle.autograd.backward([parameter], [paddle.zeros_like(parameter)])
-            main_gradient = getattr(parameter, "main_grad", None)
-            self._group.sum_(parameter._grad_ivar() if main_gradient is None else main_gradient)
+            self._group.sum_(dense_gradient(parameter))
