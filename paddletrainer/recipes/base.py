@@ -51,13 +51,14 @@ def check_run(
     if problems:
         raise UserError("\n".join(problems))
     if lora and lora.lora_path:
-        check_adapter(config, model.model_name_or_path, lora.lora_path)
+        read_adapter(config, model.model_name_or_path, lora.lora_path)
 
 
-def check_adapter(config: DecoderConfig, model_name_or_path: str, lora_path: str) -> None:
+def read_adapter(config: DecoderConfig, model_name_or_path: str, lora_path: str) -> adapter.Adapter:
+    """The adapter that `lora_path` names, checked against the model."""
     if _is_adapter(model_name_or_path):
         raise UserError("model_name_or_path and lora_path both name an adapter. Give the base model in the first.")
-    adapter.read_adapter(_resolve(lora_path, "lora_path", weights=True), config)
+    return adapter.read_adapter(_resolve(lora_path, "lora_path", weights=True), config)
 
 
 def rival_files(output_dir: str, saves_adapter: bool) -> list[Path]:

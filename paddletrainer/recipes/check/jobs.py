@@ -13,7 +13,7 @@ from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.cache import Source
 from paddletrainer.data.tuning.packing import Packing
 from paddletrainer.errors import UserError
-from paddletrainer.models import AutoConfig, DecoderConfig, adapter
+from paddletrainer.models import AutoConfig, DecoderConfig
 from paddletrainer.recipes import base, dpo, finetune, pretrain
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RecipeArguments, RowArguments
 from paddletrainer.recipes.check.memory import Workload
@@ -123,7 +123,7 @@ def _tuning(
     _check_run(job, source, lora)
     if job.config and lora.lora_path:
         with job.attempt():
-            job.lora_rank = adapter.read_adapter(lora.lora_path, job.config).config.r
+            job.lora_rank = base.read_adapter(job.config, source.model_name_or_path, lora.lora_path).config.r
     # Without the model's config, the rows are read for one that takes any id.
     config = job.config or AutoConfig.for_model("gpt2", vocab_size=1 << 30, n_positions=limit)
     for split, is_used in {"train": args.do_train, "dev": args.do_eval, "test": args.do_predict}.items():

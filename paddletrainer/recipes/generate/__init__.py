@@ -26,7 +26,7 @@ def main(argv: list[str]) -> None:
     args, decoding, typed = _parse(argv)
     config = AutoConfig.from_pretrained(args.model_name_or_path)
     if args.lora_path:
-        base.check_adapter(config, args.model_name_or_path, args.lora_path)
+        base.read_adapter(config, args.model_name_or_path, args.lora_path)
     prompter = Prompter(config, _tokenizer(args), args.system)
     prompts = [prompter.read(row) for row in _rows(args, typed)]
     if not prompts:
