@@ -7,7 +7,7 @@ from typing import Any
 from paddletrainer.data.records import Record
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning import shapes, tokenized
-from paddletrainer.data.tuning.example import Dropped, Example
+from paddletrainer.data.tuning.example import Dropped, Example, Sample
 from paddletrainer.data.tuning.formatting import Formatted, format_fitting, format_plainly, is_trained
 
 
@@ -50,8 +50,8 @@ class SupervisedEncoder:
             if record.file not in self._unshifted_files:
                 self._unshifted_files[record.file] = tokenized.is_file_unshifted(record.file, self.encoding)
             is_unshifted = self._unshifted_files[record.file]
-        whole = row.shifted(*row) if is_unshifted else row
-        sample = whole._make(column[: self.max_length] for column in whole)
+        whole = Sample.shifted(row.input_ids, row.labels) if is_unshifted else row
+        sample = Sample(whole.input_ids[: self.max_length], whole.labels[: self.max_length])
         if not sample.label_count:
             return Dropped(f"no label lies within max_length ({self.max_length})")
         return Example((sample,), len(sample.labels), len(whole.labels) > self.max_length, is_unshifted)
