@@ -88,9 +88,9 @@ def _output_problems(
         yield f"{named}, but {file} is a file. Name a folder."
     if not args.do_train:
         return
-    starts = filter(None, (model.model_name_or_path, config.name_or_path, lora and lora.lora_path))
+    starts = model.model_name_or_path, config.name_or_path, lora.lora_path if lora else None
     saves_adapter = bool(lora and lora.lora) or _is_adapter(model.model_name_or_path)
-    if output.resolve() in {Path(start).expanduser().resolve() for start in starts}:
+    if output.resolve() in {Path(start).expanduser().resolve() for start in starts if start}:
         yield f"{named}, the model's own folder or its adapter's, which would be overwritten. Name another."
     elif not (args.overwrite_output_dir or args.benchmark) and rival_files(args.output_dir, saves_adapter):
         held, saved = ("a whole model", "an adapter") if saves_adapter else ("an adapter", "a whole model")
