@@ -7,6 +7,8 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(if $(filter gpu,$(DEVICE)),--extra-index-url $(GPU_INDEX))
+# As pip does for other packages. Where Python may not cache bytecode, each process would compile the source again.
+COMPILE := $(BIN)/python -m compileall -q paddletrainer
 # A file's tests stay in one worker, which keeps its forked ranks between them.
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
@@ -46,8 +48,10 @@ $(BIN)/python:
 
 .venv/$(DEVICE).installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[$(DEVICE)]"
+	$(COMPILE)
 	touch $@
 
 .venv/$(DEVICE)-dev.installed: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[$(DEVICE),dev]"
+	$(COMPILE)
 	touch $@

@@ -86,15 +86,16 @@ class Manifest:
 
 
 def seal(folder: Path, files: Iterable[str]) -> dict[str, Any]:
-    """Flush files to disk and return their records. The checksums are made while the disk works."""
-    sizes = {name: (folder / name).stat().st_size for name in files}
+    """Flush files to disk and return their records. Work on each starts as soon as `files` yields it."""
+    sizes, sums, flushes = {}, {}, []
     with ThreadPoolExecutor(_THREADS) as disk, ThreadPoolExecutor(_THREADS) as threads:
-        flushed = disk.map(flush, [folder / name for name in sizes])
-        sums = {
-            name: [threads.submit(_checksum, folder / name, at, BLOCK_BYTES) for at in range(0, size, BLOCK_BYTES)]
-            for name, size in sizes.items()
-        }
-        list(flushed)
+        for name in files:
+            path = folder / name
+            sizes[name] = size = path.stat().st_size
+            flushes.append(disk.submit(flush, path))
+            sums[name] = [threads.submit(_checksum, path, at, BLOCK_BYTES) for at in range(0, size, BLOCK_BYTES)]
+        for flushed in flushes:
+            flushed.result()
     return {name: {"bytes": size, "crc32": [each.result() for each in sums[name]]} for name, size in sizes.items()}
 
 

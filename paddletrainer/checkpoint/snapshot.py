@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -59,16 +59,16 @@ class Snapshot:
             own["callbacks"] = {key: values.encode(state, self._keep, key) for key, state in states.items()}
         self._documents[names.rank_file(names.STATE, self._world.rank, ".json")] = own
 
-    def write(self, folder: Path) -> list[str]:
-        """Write this rank's files and return their names."""
-        written = list(self._documents)
+    def write(self, folder: Path) -> Iterator[str]:
+        """Write this rank's files, yielding each name once its file is complete, so that the disk can start on it."""
         for name, document in self._documents.items():
             (folder / name).write_text(json.dumps(document) + "\n")
+            yield name
         for part, collector in self._parts.items():
             if collector.file.specs:
-                written.append(names.rank_file(part, self._world.rank))
-                collector.file.write(folder / written[-1])
-        return written
+                name = names.rank_file(part, self._world.rank)
+                collector.file.write(folder / name)
+                yield name
 
     def _run(self, progress: Progress, held: list[list[str]]) -> Any:
         keeps_optimizer = self._engine.optimizers.members and not self._args.ignore_save_lr_and_optim

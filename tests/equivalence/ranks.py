@@ -63,7 +63,7 @@ class _Job:
         on_gpus = _gpus() >= processes
         # The server has imported Paddle and never computes, so a fork of it is quick and clean. CUDA cannot be forked.
         context = multiprocessing.get_context("spawn" if _gpus() else "forkserver")
-        context.set_forkserver_preload(["paddletrainer", "paddle", "pytest"])
+        context.set_forkserver_preload(["paddletrainer", "paddletrainer.trainer", "pytest"])
         self.folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self.pipes, self.processes = [], []
         port = free_port()
