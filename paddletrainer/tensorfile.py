@@ -9,7 +9,7 @@ import json
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import paddle
 
 __all__ = [
+    "Loan",
     "Spec",
     "TensorFile",
     "assign",
@@ -74,14 +75,20 @@ def to_host(tensor: "paddle.Tensor") -> np.ndarray:
     return tensor.numpy()
 
 
+class Loan:
+    """Shows NumPy some memory, and keeps its owner alive for as long as an array uses it."""
+
+    def __init__(self, owner: object, address: int, shape: Sequence[int], dtype: np.dtype) -> None:
+        self._owner = owner
+        self.__array_interface__ = {"data": (address, False), "shape": tuple(shape), "typestr": dtype.str, "version": 3}
+
+
 def host_view(tensor: "paddle.Tensor") -> np.ndarray:
     """The tensor's own memory if it lies on the CPU, else a copy. Use it before the tensor changes."""
-    paddle = load_paddle()
     if not tensor.place.is_cpu_place() or not tensor.is_contiguous() or tensor.ndim == 0 or 0 in tensor.shape:
         return to_host(tensor)
-    if tensor.dtype == paddle.bfloat16:
-        return np.from_dlpack(tensor.detach().view("int16")).view(_BFLOAT16)
-    return np.from_dlpack(tensor.detach())
+    # DLPack would give a read-only array in NumPy 1, which PaddleNLP's environments have.
+    return np.asarray(Loan(tensor.detach(), tensor.data_ptr(), tensor.shape, host_dtype(tensor.dtype)))
 
 
 def from_host(array: np.ndarray, dtype: object = None) -> "paddle.Tensor":

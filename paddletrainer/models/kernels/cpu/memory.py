@@ -16,6 +16,8 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
+from paddletrainer.tensorfile import Loan
+
 __all__ = ["new", "view"]
 
 #: Smaller tensors, in bytes, are left to Paddle.
@@ -33,7 +35,7 @@ _lock = threading.Lock()
 def view(tensor: paddle.Tensor) -> np.ndarray:
     """The tensor's own memory, at a fifth of what DLPack costs. A small model would feel that."""
     tensor = tensor.detach() if tensor.is_contiguous() else tensor.detach().contiguous()
-    return np.asarray(_Loan(tensor, tensor.data_ptr(), tensor.shape, _TYPES[tensor.dtype]))
+    return np.asarray(Loan(tensor, tensor.data_ptr(), tensor.shape, _TYPES[tensor.dtype]))
 
 
 def new(shape: Sequence[int], dtype: paddle.dtype) -> tuple[paddle.Tensor, np.ndarray]:
@@ -43,16 +45,8 @@ def new(shape: Sequence[int], dtype: paddle.dtype) -> tuple[paddle.Tensor, np.nd
         tensor = _C_ops.empty(list(shape), dtype, _HOST)
         return tensor, view(tensor)
     block = _take(size + -size % _ALIGNMENT)
-    array = np.asarray(_Loan(block, block.span.start, shape, _TYPES[dtype]))
+    array = np.asarray(Loan(block, block.span.start, shape, _TYPES[dtype]))
     return paddle.base.core.eager.Tensor(value=array, place=_HOST, zero_copy=True), array
-
-
-class _Loan:
-    """Shows NumPy some memory, and keeps its owner alive for as long as an array uses it."""
-
-    def __init__(self, owner: object, address: int, shape: Sequence[int], dtype: np.dtype) -> None:
-        self._owner = owner
-        self.__array_interface__ = {"data": (address, False), "shape": tuple(shape), "typestr": dtype.str, "version": 3}
 
 
 class _Block:
