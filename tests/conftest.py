@@ -6,6 +6,7 @@ from hypothesis import settings
 
 # Tests run side by side and fork ranks, so each process keeps to one thread.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Tolerances are for true float32.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
