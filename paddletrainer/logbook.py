@@ -1,5 +1,6 @@
 """Adds up the updates, and turns the totals into logs."""
 
+import re
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ import paddle
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.engine import Update, Window
 from paddletrainer.memory import memory_logs
+from paddletrainer.objective import real_positions
 from paddletrainer.state import Progress, Totals
 from paddletrainer.timers import get_timers
 
@@ -44,7 +46,7 @@ class Logbook:
         seconds = time.perf_counter() - self._lap_started
         flops = 0.0
         if self._flops_per_token and window.tokens:
-            flops = window.tokens * self._flops_per_token(max(1, window.tokens // window.rows))
+            flops = window.tokens * self._flops_per_token(_sample_length(window))
         for totals in (self._progress.since_log, self._progress.whole_run):
             totals.losses.add(update.losses, finite_only=True)
             totals.steps += 1
@@ -96,7 +98,16 @@ class Logbook:
         if args.device_peak_tflops or paddle.get_device() == "cpu" or not (args.bf16 or args.fp16):
             return args.device_peak_tflops
         card = paddle.device.cuda.get_device_name()
-        return next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
+        # An RTX A1000 is no A100.
+        return next((peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"{name}(?!\d)", card)), None)
+
+
+def _sample_length(window: Window) -> int:
+    """The length of the sample in which an average token lies. This rank's rows stand for those of all."""
+    positions = [real_positions(batch.inputs) for batch in window.batches[: window.own]]
+    if tokens := sum(map(len, positions)):
+        return max(1, round(2 * sum(int(each.sum()) for each in positions) / tokens + 1))
+    return max(1, window.tokens // window.rows)
 
 
 def _per(count: int, seconds: float) -> float:

@@ -13,6 +13,7 @@ from paddletrainer.nested import find_batch_size, leaves
 __all__ = ["report_loss_parts"]
 
 _POSITION_LABELS = ["start_positions", "end_positions"]
+_NO_TOKENS = np.zeros(0, bool)
 _collectors: list[dict[str, Any]] = []
 
 
@@ -137,8 +138,8 @@ def count_loss_items(inputs: Any, weighting: str, label_names: Sequence[str], co
         return 1
     if weighting == "auto":
         for counter in counters:
-            if hasattr(counter, "loss_count"):
-                return float(counter.loss_count(inputs))
+            if hasattr(counter, "loss_count") and (count := counter.loss_count(inputs)) is not None:
+                return float(count)
     tokens = None if weighting == "rows" else count_labelled_tokens(inputs, label_names)
     if tokens is None and weighting == "tokens":
         raise UserError(
@@ -149,13 +150,31 @@ def count_loss_items(inputs: Any, weighting: str, label_names: Sequence[str], co
 
 
 def count_real_tokens(inputs: Any) -> int:
-    """The tokens of `input_ids` that are not padding. Without a mask, padding is what follows a row's last label."""
+    return int(np.count_nonzero(_real_tokens(inputs)))
+
+
+def real_positions(inputs: Any) -> np.ndarray:
+    """The position of each real token in its sample. The samples of a packed row each count from 0."""
+    real = _real_tokens(inputs)
+    positions = real.cumsum(axis=-1) - 1
+    if real.size and (given := _per_token(inputs, "position_ids")) is not None:
+        positions = np.minimum(positions, given)  # an offset in them adds no tokens
+    return positions[real]
+
+
+def _real_tokens(inputs: Any) -> np.ndarray:
+    """Which of `input_ids` are not padding. Without a mask, padding is what follows a row's last label."""
     ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
     if not isinstance(ids, paddle.Tensor | np.ndarray):
-        return 0
-    mask, labels = inputs.get("attention_mask"), inputs.get("labels")
-    if getattr(mask, "shape", None) == ids.shape:
-        return int(np.count_nonzero(np.asarray(mask)))
-    if getattr(labels, "shape", None) == ids.shape and ids.ndim == 2:
-        return int(np.logical_or.accumulate(np.asarray(labels)[:, ::-1] >= 0, axis=1).sum())
-    return int(ids.size)
+        return _NO_TOKENS
+    if (mask := _per_token(inputs, "attention_mask")) is not None:
+        return mask != 0
+    if ids.ndim == 2 and (labels := _per_token(inputs, "labels")) is not None:
+        return np.logical_or.accumulate(labels[:, ::-1] >= 0, axis=1)[:, ::-1]
+    return np.ones(tuple(ids.shape), bool)
+
+
+def _per_token(inputs: Mapping[str, Any], name: str) -> np.ndarray | None:
+    values: Any = inputs.get(name)
+    fits = hasattr(values, "shape") and tuple(values.shape) == tuple(inputs["input_ids"].shape)
+    return np.asarray(values) if fits else None

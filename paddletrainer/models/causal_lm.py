@@ -162,12 +162,16 @@ class CausalLM(paddle.nn.Layer):
         else:
             folder.write_config(save_dir, self.config, self._dtype_name)
 
-    # What the Trainer asks of a model.
+    # What a model may offer the Trainer: see docs/own-model.md.
 
-    def loss_count(self, inputs: Mapping[str, Any]) -> int:
-        if inputs.get("labels") is None:
-            return len(inputs["input_ids"])
-        return int(tokens.labelled(inputs["labels"], inputs.get("attention_mask")).sum())
+    def loss_count(self, inputs: Any) -> int | None:
+        """None for a batch that is made for a loss of the user's own."""
+        if not isinstance(inputs, Mapping) or inputs.get("labels") is None:
+            return None
+        try:
+            return int(tokens.labelled(inputs["labels"], inputs.get("attention_mask")).sum())
+        except UserError:  # If these labels are meant for the model, its call reports the fault.
+            return None
 
     def training_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return {**inputs, "return_logits": False}

@@ -56,6 +56,13 @@ class LossAndLogits(tuple):
         yield self.loss
         yield self.logits
 
+    # A tuple's own would copy the None that stands in for the logits.
+    def __add__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*self, *other)
+
+    def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*other, *self)
+
     def __repr__(self) -> str:
         return f"LossAndLogits(loss={self.loss!r}, logits=...)"
 

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddletrainer import Trainer, TrainingArguments
+from paddletrainer import Trainer, TrainingArguments, nested
 from paddletrainer.errors import UserError
 from paddletrainer.models import AutoConfig, AutoModelForCausalLM, kernels, lora, precision, shapes
 from paddletrainer.models.head import Head
+from tests import toys
 from tests.unit.models import tiny
 
 BATCH = tiny.pad(tiny.rows()[:4])
@@ -70,6 +71,7 @@ def test_logits_are_computed_only_when_they_are_read(monkeypatch):
     loss, logits = outputs
     assert (len(outputs), len(calls), logits.stop_gradient) == (2, 1, True)
     assert outputs[1:][0] is outputs[-1] is logits
+    assert (outputs + (1,))[1] is ((1,) + outputs)[2] is logits  # noqa: RUF005
     expected = -log_probs(logits.numpy(), BATCH["labels"]).sum() / (BATCH["labels"] >= 0).sum()
     assert loss.item() == pytest.approx(expected, rel=1e-6)
 
@@ -97,6 +99,40 @@ def test_nothing_is_computed_after_a_rows_last_label():
     model.model.layers["0"].register_forward_pre_hook(lambda layer, inputs: seen.append(len(inputs[0])))
     model(**model.training_inputs(BATCH))
     assert seen == [sum(len(row["input_ids"]) for row in tiny.rows()[:4])]
+
+
+@pytest.mark.parametrize("with_metrics", [False, True])
+def test_the_trainer_asks_for_the_loss_alone_unless_logits_are_read(tmp_path, with_metrics):
+    model, sizes, metrics = tiny.load(), [], (lambda _: {}) if with_metrics else None
+    model.register_forward_post_hook(lambda layer, inputs, outputs: sizes.append(len(outputs)))
+    trainer = toys.build(tmp_path, model, tiny.rows()[:2], data_collator=tiny.pad, compute_metrics=metrics)
+    trainer.train()
+    trainer.evaluate(tiny.rows()[:2])
+    assert sizes == [1, 2 if with_metrics else 1]
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs):
+        return model(next(nested.leaves(inputs)))[0].mean()
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda ids: (ids,),
+        lambda ids: {"prompt": ids},
+        lambda ids: {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids[:, 0]},
+        lambda ids: {"input_ids": ids, "labels": ids / 2},
+    ],
+    ids=["tuple", "other keys", "classes", "floats"],
+)
+def test_a_loss_of_the_users_own_takes_batches_that_the_model_would_not(tmp_path, collate):
+    model, ids = tiny.load(), BATCH["input_ids"][:3]
+    expected = tiny.logits(model, ids).mean()
+    settings = {"data_collator": lambda rows: collate(np.stack(rows)), "gradient_accumulation_steps": 2}
+    assert toys.build(tmp_path, model, list(ids), OwnLoss, **settings).train().training_loss == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("return_logits", [True, False])

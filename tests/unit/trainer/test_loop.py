@@ -1,10 +1,13 @@
 import json
 import time
+from types import SimpleNamespace
 
 import paddle
 import pytest
 
 from paddletrainer import DefaultFlowCallback, EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, UserError
+from paddletrainer.logbook import Logbook
+from paddletrainer.state import Progress, Totals
 from tests.toys import Bigram, Echo, Line, Padding, build, line_rows, logged, numbered_rows, on
 
 EVENTS = [name.removeprefix("on_") for name in vars(TrainerCallback) if name.startswith("on_")]
@@ -119,6 +122,49 @@ def test_speed_counts_real_tokens_only(tmp_path, caplog):
     assert entry["train_tokens_per_second"] / entry["interval_steps_per_second"] == pytest.approx(8, rel=1e-3)
     assert entry["model_flops_utilization"] == pytest.approx(entry["train_tokens_per_second"] / 2000, rel=1e-3)
     assert "trained_tokens: 12, trained_effective_tokens: 8" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"input_ids": [1] * length, "labels": [2] * length} for length in (2, 2, 8)],
+        [{"input_ids": [1] * 12, "labels": [2] * 12, "position_ids": [0, 1, 0, 1, *range(8)]}],
+        [{"input_ids": [1] * len(ids), "labels": ids, "position_ids": ids} for ids in ([0, 1, 0, 1], [*range(8)])],
+    ],
+    ids=["padded", "packed", "both"],
+)
+def test_flops_are_those_of_the_samples_however_they_lie_in_rows(tmp_path, rows):
+    class Attending(Echo):
+        def forward(self, labels, **inputs):
+            return self.w.sum()
+
+        def flops_per_token(self, length):
+            return 1e12 * length
+
+    trainer = build(tmp_path, Attending(), rows, tokenizer=Padding(), per_device_train_batch_size=3)
+    trainer.train()
+    entry, teraflops = trainer.state.log_history[0], 2**2 + 2**2 + 8**2
+    assert trainer.state.total_flos == teraflops * 1e12
+    assert entry["model_tflops_per_device"] == pytest.approx(teraflops * entry["interval_steps_per_second"], rel=1e-3)
+    assert "model_flops_utilization" not in entry
+
+
+@pytest.mark.parametrize(
+    ("card", "bf16", "share"),
+    [
+        ("NVIDIA A100-SXM4-80GB", True, 100 / 312),
+        ("NVIDIA H100 80GB HBM3", True, 100 / 989),
+        ("NVIDIA H100 PCIe", True, 100 / 756),
+        ("NVIDIA H100 PCIe", False, None),
+        ("NVIDIA RTX A1000", True, None),
+    ],
+)
+def test_the_share_of_the_peak_is_logged_where_that_is_known(monkeypatch, card, bf16, share):
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(paddle.device.cuda, "get_device_name", lambda: card)
+    args = SimpleNamespace(world_size=2, device_peak_tflops=None, bf16=bf16, fp16=False)
+    logs = Logbook(args, None, Progress(whole_run=Totals(flops=800e12, seconds=4))).summary()
+    assert (logs["model_tflops_per_device"], logs.get("model_flops_utilization")) == (100, share)
 
 
 def test_memory_figures_appear_when_asked_for(tmp_path):
