@@ -45,9 +45,7 @@ def stages_of(model: paddle.nn.Layer, topology: Topology) -> Stages | None:
 class _OwnStages:
     """A layer that holds only this rank's stages, and offers them itself, as the built-in decoder does.
 
-    `run_stage(index, hidden, *args, **kwargs)` gets None as the first stage's `hidden`. It returns a tensor or a tuple
-    of them, and at the last stage what `forward` would. `tied_parameters()`, if there is one, lists this rank's
-    copies of what the first and the last rank share; the last one's have `is_firstly_shared` set to False.
+    docs/own-model.md describes `run_stage` and `tied_parameters`.
     """
 
     def __init__(self, model: Any, topology: Topology) -> None:

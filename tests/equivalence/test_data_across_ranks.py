@@ -43,6 +43,18 @@ def test_each_evaluated_row_counts_once(layout, count, tmp_path):
         assert metrics["eval_seen"] == list(range(count))
 
 
+def padded_and_gathered(layout, folder):
+    trainer = Trainer(Line(), args=arguments(layout, folder, 2))
+    rank = trainer.args.dataset_rank
+    padded = trainer._pad_across_processes((paddle.full([1, rank + 1], rank, "int64"),))
+    return padded[0].tolist(), trainer._nested_gather(padded)[0].tolist()
+
+
+def test_an_evaluation_loop_of_ones_own_can_pad_and_gather(tmp_path):
+    rows = [[0, -100], [1, 1]]
+    assert run_on("dp2", padded_and_gathered, tmp_path) == [([row], rows) for row in rows]
+
+
 class Stream(paddle.io.IterableDataset):
     def __init__(self, rows):
         self.rows = rows
