@@ -127,9 +127,12 @@ def test_speed_counts_real_tokens_only(tmp_path, caplog):
 @pytest.mark.parametrize(
     "rows",
     [
-        [{"input_ids": [1] * length, "labels": [2] * length} for length in (2, 2, 8)],
-        [{"input_ids": [1] * 12, "labels": [2] * 12, "position_ids": [0, 1, 0, 1, *range(8)]}],
-        [{"input_ids": [1] * len(ids), "labels": ids, "position_ids": ids} for ids in ([0, 1, 0, 1], [*range(8)])],
+        [{"input_ids": [1] * length, "labels": [2] * length} for length in (2, 2, 2, 6)],
+        [{"input_ids": [1] * 12, "labels": [2] * 12, "position_ids": [0, 1] * 3 + [*range(6)]}],
+        [
+            {"input_ids": [1] * len(ids), "labels": ids, "position_ids": ids}
+            for ids in ([0, 1, 0, 1], [0, 1, *range(6)])
+        ],
     ],
     ids=["padded", "packed", "both"],
 )
@@ -141,9 +144,9 @@ def test_flops_are_those_of_the_samples_however_they_lie_in_rows(tmp_path, rows)
         def flops_per_token(self, length):
             return 1e12 * length
 
-    trainer = build(tmp_path, Attending(), rows, tokenizer=Padding(), per_device_train_batch_size=3)
+    trainer = build(tmp_path, Attending(), rows, tokenizer=Padding(), per_device_train_batch_size=4)
     trainer.train()
-    entry, teraflops = trainer.state.log_history[0], 2**2 + 2**2 + 8**2
+    entry, teraflops = trainer.state.log_history[0], 3 * 2**2 + 6**2
     assert trainer.state.total_flos == teraflops * 1e12
     assert entry["model_tflops_per_device"] == pytest.approx(teraflops * entry["interval_steps_per_second"], rel=1e-3)
     assert "model_flops_utilization" not in entry
