@@ -3,13 +3,14 @@
 import collections
 import os
 import pickle
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from paddletrainer.errors import UserError
 
-__all__ = ["NAME_TABLE", "load"]
+__all__ = ["NAME_TABLE", "arrays_of", "load", "load_state_dict"]
 
 #: The key under which a saved state dict maps attribute paths to Paddle's generated names.
 NAME_TABLE = "StructuredToParameterName@@"
@@ -25,6 +26,17 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise UserError(
             f"{path} cannot be read: {error}. It must be a whole file of paddle.save with only arrays and plain data."
         ) from None
+
+
+def load_state_dict(path: str | os.PathLike[str]) -> dict[str, Any]:
+    if not isinstance(content := load(path), dict):
+        raise UserError(f"{path} must hold a state dict, not a {type(content).__name__}.")
+    return content
+
+
+def arrays_of(state_dict: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Without the tables that Paddle stores beside them."""
+    return {name: value for name, value in state_dict.items() if isinstance(value, np.ndarray)}
 
 
 class _Dtype:

@@ -45,10 +45,7 @@ def open_tensors(path: Path) -> tuple[Mapping[str, np.ndarray], bool]:
     if path.suffix == ".safetensors":
         file = TensorFile(path)
         return LazyTensors(file, file.mapped), file.metadata.get("format") in ("np", "pd")
-    content = pickles.load(path)
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a state dict, not a {type(content).__name__}.")
-    return {name: value for name, value in content.items() if isinstance(value, np.ndarray)}, True
+    return pickles.arrays_of(pickles.load_state_dict(path)), True
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:

@@ -1,16 +1,12 @@
 """The optimizers and their schedules, which go on together or start afresh together."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paddle.optimizer import Optimizer
-from paddle.optimizer.lr import LambdaDecay, LRScheduler, ReduceOnPlateau
-
 from paddletrainer import tensorfile
-from paddletrainer.checkpoint import transfer
+from paddletrainer.checkpoint import schedules, transfer
 from paddletrainer.checkpoint.agreement import together
 from paddletrainer.checkpoint.pieces import StoredTensors
 from paddletrainer.engine import Engine
@@ -44,13 +40,11 @@ def held_names(engine: Engine) -> list[list[str]]:
 
 def describe(engine: Engine) -> dict[str, Any]:
     """The fields of `OptimizerState` that are the same on every rank."""
-    scaler, members = engine.precision.scaler, engine.optimizers.members
+    scaler = engine.precision.scaler
     return {
         "classes": engine.stored.optimizer_kinds(),
-        "extras": [_own_state(each) or extra for each, extra in zip(members, engine.stored.extras(), strict=True)],
-        "schedules": [
-            {"class": type(each).__name__, "state": each.state_dict()} for each in engine.optimizers.schedules
-        ],
+        "extras": engine.stored.extras(),
+        "schedules": schedules.describe(engine.optimizers.schedules),
         "scaler": scaler and scaler.state_dict(),
     }
 
@@ -81,11 +75,8 @@ def restore(engine: Engine, stored: OptimizerState | None, source: Path, length_
     with together(engine.topology.world):
         _load_slots(engine, stored.slots)
         if stored.extras:
-            _load_extras(engine, stored.extras)
-        # A schedule that is new goes to where the first stored one stood.
-        records = stored.schedules + stored.schedules[:1] * len(engine.optimizers.schedules)
-        for schedule, record in zip(engine.optimizers.schedules, records, strict=False):
-            _restore_schedule(schedule, record, length_changed)
+            engine.stored.load_extras(stored.extras)
+        schedules.restore(engine.optimizers.schedules, stored.schedules, length_changed)
 
 
 def _make_room(engine: Engine, stored: OptimizerState) -> str | None:
@@ -128,39 +119,3 @@ def _load_slots(engine: Engine, stored: Mapping[str, StoredTensors]) -> None:
                 tensorfile.assign(held.tensor, stored[slot][shards[name].boxes[0].name].copy())
             else:
                 transfer.load(held, stored[slot])
-
-
-def _restore_schedule(schedule: LRScheduler, record: Mapping[str, Any], length_changed: bool) -> None:
-    """The stored rate is that of the old curve, so it is kept only where the curve cannot have changed."""
-    state, step = record["state"], record["state"].get("last_epoch", 0)
-    is_formula, follows_scores = isinstance(schedule, LambdaDecay), isinstance(schedule, ReduceOnPlateau)
-    if not is_formula and not follows_scores:
-        # Some of Paddle's schedules build each rate on the last, and some keep counters outside their state dict.
-        for _ in range(int(step - schedule.last_epoch)):
-            schedule.step()
-        if length_changed and schedule.last_epoch == step:
-            return
-    if record["class"] in (None, type(schedule).__name__) and state.keys() == schedule.state_dict().keys():
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There are some unused values")  # LinearWarmup, of its own state
-            schedule.set_state_dict(state)
-    if is_formula:
-        schedule.step(step)
-
-
-def _own_state(optimizer: Optimizer) -> dict[str, Any] | None:
-    """What a user's class of optimizer adds to Paddle's state dict."""
-    if type(optimizer).set_state_dict is Optimizer.set_state_dict:
-        return None
-    paddles = Optimizer.state_dict(optimizer)
-    return {key: value for key, value in optimizer.state_dict().items() if key not in paddles}
-
-
-def _load_extras(engine: Engine, extras: list[Any]) -> None:
-    rest = list(extras)
-    for index, optimizer in enumerate(engine.optimizers.members):
-        if extras[index] and _own_state(optimizer) is not None:
-            optimizer.set_state_dict(optimizer.state_dict() | extras[index])
-            optimizer._accumulators_holder = {}  # or Paddle refuses state for any parameter that has none yet
-            rest[index] = None
-    engine.stored.load_extras(rest)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from paddletrainer.arguments import TrainingArguments
+from paddletrainer.data.broadcast import broadcast_batches
 from paddletrainer.data.loading import IndexedLoader, StreamLoader, adopt, batches_of, has_length, set_epoch, skip
 from paddletrainer.data.order import Batching, GlobalBatchSampler
 from paddletrainer.distributed import topology
@@ -24,8 +25,6 @@ def shared_with_model_ranks(batches: Iterator[Any], args: TrainingArguments) -> 
     """Under `distributed_dataloader`, the batches that the first rank of this tensor-and-pipeline group reads."""
     if not args.distributed_dataloader:
         return batches
-    from paddletrainer.data.broadcast import broadcast_batches
-
     return broadcast_batches(batches, topology.current())
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from paddle.optimizer import LBFGS, Optimizer
 
 from paddletrainer.distributed.shard import Shard
 from paddletrainer.engine.masters import Masters
@@ -41,11 +42,7 @@ class Stored:
 
     def masters(self) -> dict[str, Held]:
         """The float32 masters of the 16-bit weights that this rank updates."""
-        return self._with_shards(self._masters.copies())
-
-    def updated(self) -> dict[str, Held]:
-        """All that this rank updates: masters, and weights that need none."""
-        return self._with_shards(self._masters.weights())
+        return {name: Held(tensor, self._shards[name]) for name, tensor in self._masters.copies().items()}
 
     def slots(self) -> dict[str, dict[str, Held]]:
         """The optimizers' tensors by parameter and then by kind, for the parameters that have any here."""
@@ -71,26 +68,33 @@ class Stored:
         for member in self._optimizers().members:
             member._accumulators.clear()
             member._already_create_accumulator.clear()
-            if isinstance(member, paddle.optimizer.LBFGS):
+            if isinstance(member, LBFGS):
                 member.state.clear()
 
     def optimizer_kinds(self) -> list[str]:
         return [type(member).__name__ for member in self._optimizers().members]
 
     def extras(self) -> list[Any]:
-        """For each optimizer, None, or the history of an LBFGS as plain data and arrays."""
+        """For each optimizer: what a user's class adds to the state dict, the history of an LBFGS, or None."""
         return [
-            map_leaves(_to_array, dict(member.state)) if isinstance(member, paddle.optimizer.LBFGS) else None
+            _own_state(member) or (map_leaves(_to_array, dict(member.state)) if isinstance(member, LBFGS) else None)
             for member in self._optimizers().members
         ]
 
     def load_extras(self, extras: Sequence[Any]) -> None:
         for member, extra in zip(self._optimizers().members, extras, strict=True):
-            if extra is not None:
+            if extra and _own_state(member) is not None:
+                member.set_state_dict(member.state_dict() | extra)
+                member._accumulators_holder = {}  # or Paddle refuses state for any parameter that has none yet
+            elif extra:
                 member.state.update(map_leaves(_to_tensor, extra))
 
-    def _with_shards(self, tensors: dict[str, paddle.Tensor]) -> dict[str, Held]:
-        return {name: Held(tensor, self._shards[name]) for name, tensor in tensors.items()}
+
+def _own_state(optimizer: Optimizer) -> dict[str, Any] | None:
+    if type(optimizer).set_state_dict is Optimizer.set_state_dict:
+        return None
+    paddles = Optimizer.state_dict(optimizer)
+    return {key: value for key, value in optimizer.state_dict().items() if key not in paddles}
 
 
 def _by_shape(slot: str, tensor: paddle.Tensor, shard: Shard) -> dict[str, Held]:

@@ -83,7 +83,7 @@ class PaddleNLPCheckpoint(Source):
         if self._optimizer_file is None or not (self.folder / files.SCHEDULE).is_file():
             return None
         slots = {slot: self._slot(slot, tensors, model) for slot, tensors in self._optimizer[0].items()}
-        schedule = {"class": None, "state": _state_dict(self.folder / files.SCHEDULE)}
+        schedule = {"class": None, "state": pickles.load_state_dict(self.folder / files.SCHEDULE)}
         scaler = pickles.load(self.folder / files.SCALER) if (self.folder / files.SCALER).is_file() else None
         return OptimizerState(slots, [schedule], scaler)
 
@@ -107,8 +107,9 @@ class PaddleNLPCheckpoint(Source):
         """The weights by attribute path, and the path of each generated name, such as `linear_0.w_0`."""
         if self._weights_file.suffix != ".pdparams":
             return open_tensors(self._weights_file)[0], {}
-        content = _state_dict(self._weights_file)
-        return _arrays(content), {generated: path for path, generated in content.get(pickles.NAME_TABLE, {}).items()}
+        content = pickles.load_state_dict(self._weights_file)
+        paths = {generated: path for path, generated in content.get(pickles.NAME_TABLE, {}).items()}
+        return pickles.arrays_of(content), paths
 
     @functools.cached_property
     def _optimizer(self) -> tuple[dict[str, Tensors], Tensors]:
@@ -119,24 +120,14 @@ class PaddleNLPCheckpoint(Source):
             tensors = open_tensors(self._optimizer_file)[0]
             masters = open_tensors(self.folder / files.MASTERS)[0] if (self.folder / files.MASTERS).is_file() else {}
             return _by_slot(tensors, {key: key.rpartition("/")[::2] for key in tensors}), masters
-        content, paths = _state_dict(self._optimizer_file), self._weights[1]
-        tensors = _arrays(content)
+        content, paths = pickles.load_state_dict(self._optimizer_file), self._weights[1]
+        tensors = pickles.arrays_of(content)
         masters = {paths.get(name, name): array for name, array in content.get("master_weights", {}).items()}
         return _by_slot(tensors, {key: _split(key, paths) for key in tensors}), masters
 
 
 def _for_model(tensors: Tensors, model: Any) -> Tensors:
     return model.from_paddlenlp(tensors) if hasattr(model, "from_paddlenlp") else untied(tensors, model)
-
-
-def _state_dict(path: Path) -> dict[str, Any]:
-    if not isinstance(content := pickles.load(path), dict):
-        raise UserError(f"{path} must hold a state dict, not a {type(content).__name__}.")
-    return content
-
-
-def _arrays(content: Mapping[str, Any]) -> Tensors:
-    return {name: value for name, value in content.items() if isinstance(value, np.ndarray)}
 
 
 def _split(key: str, paths: Mapping[str, str]) -> tuple[str, str]:

@@ -60,7 +60,7 @@ def test_masters_follow_weights_that_were_overwritten(tmp_path):
     stored = start(tmp_path, "AdamW", 1)
     tensorfile.assign(stored.weights()["w"].tensor, np.ones(toys_16.SHAPE, "float32"))
     stored.weights_changed()
-    assert (stored.updated()["w"].tensor.numpy() == 1).all()
+    assert (stored.masters()["w"].tensor.numpy() == 1).all()
 
 
 def test_the_weights_are_those_that_the_model_has_now(tmp_path):
