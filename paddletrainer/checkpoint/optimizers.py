@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paddletrainer import tensorfile
 from paddletrainer.checkpoint import schedules, transfer
 from paddletrainer.checkpoint.agreement import together
 from paddletrainer.checkpoint.pieces import StoredTensors
+from paddletrainer.distributed.layout import Layout
 from paddletrainer.engine import Engine
 from paddletrainer.logs import warn_once
+from paddletrainer.nested import leaves
 from paddletrainer.tensormaps import listed
 
 __all__ = ["OptimizerState", "collect_slots", "describe", "held_names", "restore"]
@@ -26,6 +30,15 @@ class OptimizerState:
     classes: list[str] | None = None
     parameters: list[list[str]] | None = None
     extras: list[Any] = field(default_factory=list)
+    layout: Layout | None = None
+    #: What differs from rank to rank, and on the same layout this rank's slots of that, by parameter and kind.
+    by_rank: list[str] = field(default_factory=list)
+    own_slots: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def uncut(self, slot: str, name: str, whole_name: str) -> np.ndarray:
+        """A slot that is not cut as its parameter is."""
+        own = self.own_slots.get(name, {}).get(slot)
+        return self.slots[slot][whole_name] if own is None else tensorfile.to_host(own)
 
 
 def held_names(engine: Engine) -> list[list[str]]:
@@ -73,8 +86,9 @@ def restore(engine: Engine, stored: OptimizerState | None, source: Path, length_
         )
         return
     with together(engine.topology.world):
-        _load_slots(engine, stored.slots)
+        _load_slots(engine, stored)
         if stored.extras:
+            _warn_of_uncut_extras(stored, engine.topology.layout, source)
             engine.stored.load_extras(stored.extras)
         schedules.restore(engine.optimizers.schedules, stored.schedules, length_changed)
 
@@ -84,6 +98,11 @@ def _make_room(engine: Engine, stored: OptimizerState) -> str | None:
     classes = engine.stored.optimizer_kinds()
     if stored.classes not in (None, classes):
         return f"was trained with {', '.join(stored.classes or ())}, and this run uses {', '.join(classes)}"
+    if stored.by_rank and stored.layout != engine.topology.layout:
+        return (
+            f"has optimizer state that differs from rank to rank ({listed(stored.by_rank, 3)}), "
+            f"so it resumes only on the layout that saved it: {stored.layout}"
+        )
     with_state = {name for tensors in stored.slots.values() for name in tensors}
     held = held_names(engine)
     others = with_state.difference(*held)
@@ -92,30 +111,42 @@ def _make_room(engine: Engine, stored: OptimizerState) -> str | None:
     if others:
         return f"has optimizer state that does not fit: the optimizers differ in holding {listed(sorted(others))}"
     engine.stored.allocate_slots({name for name, shard in engine.shards().items() if shard.boxes[0].name in with_state})
-    reports = engine.topology.world.gather_objects(list(_slot_misfits(engine, stored.slots)))
+    reports = engine.topology.world.gather_objects(list(_slot_misfits(engine, stored)))
     problems = dict.fromkeys(problem for report in reports for problem in report)
     return f"has optimizer state that does not fit: {listed(problems, 3)}" if problems else None
 
 
-def _slot_misfits(engine: Engine, stored: Mapping[str, StoredTensors]) -> Iterator[str]:
-    shards = engine.shards()
-    for name, slots in engine.stored.slots().items():
-        whole = shards[name].boxes[0].name
-        if (kinds := {slot for slot in stored if whole in stored[slot]}) != slots.keys():
-            yield f"it keeps {' and '.join(sorted(kinds))}, and not {' and '.join(sorted(slots))}"
+def _slot_misfits(engine: Engine, stored: OptimizerState) -> Iterator[str]:
+    shards, live = engine.shards(), engine.stored.slots()
+    for name in filter(shards.__contains__, engine.optimizers.parameters()):
+        whole, slots = shards[name].boxes[0].name, live.get(name, {})
+        if (kinds := {slot for slot, tensors in stored.slots.items() if whole in tensors}) != slots.keys():
+            instead = f"not {' and '.join(sorted(slots))}" if slots else "_create_accumulators makes none of that"
+            yield f"it keeps {' and '.join(sorted(kinds))}, and {instead}"
             continue
         for slot, (tensor, shard) in slots.items():
             if shard is not None:
-                yield from (f"{slot} of {problem}" for problem in transfer.misfits(shard.boxes, stored[slot]))
-            elif stored[slot].specs[whole].shape != tuple(tensor.shape):
+                yield from (f"{slot} of {problem}" for problem in transfer.misfits(shard.boxes, stored.slots[slot]))
+            elif stored.uncut(slot, name, whole).shape != tuple(tensor.shape):
                 yield f"{slot} of {whole} has another shape"
 
 
-def _load_slots(engine: Engine, stored: Mapping[str, StoredTensors]) -> None:
+def _load_slots(engine: Engine, stored: OptimizerState) -> None:
     shards = engine.shards()
     for name, slots in engine.stored.slots().items():
         for slot, held in slots.items():
             if held.shard is None:
-                tensorfile.assign(held.tensor, stored[slot][shards[name].boxes[0].name].copy())
+                tensorfile.assign(held.tensor, stored.uncut(slot, name, shards[name].boxes[0].name).copy())
             else:
-                transfer.load(held, stored[slot])
+                transfer.load(held, stored.slots[slot])
+
+
+def _warn_of_uncut_extras(stored: OptimizerState, layout: Layout, source: Path) -> None:
+    def cuts(each: Layout) -> tuple[int, int]:
+        return each.tensor, each.sharding if each.sharding_stage == 3 else 1
+
+    if stored.layout and cuts(stored.layout) != cuts(layout) and any(leaf.ndim for leaf in leaves(stored.extras)):
+        warn_once(
+            f"{source} has tensors from your optimizer's state_dict, and they are loaded as they are. Any that belong "
+            f"to a weight fit the layout it was saved on ({stored.layout}), and not this one ({layout})."
+        )

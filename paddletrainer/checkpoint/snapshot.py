@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from paddletrainer.arguments import TrainingArguments
+from paddletrainer.checkpoint import by_rank, names, optimizers, values, weights
 from paddletrainer.checkpoint import callbacks as callback_state
-from paddletrainer.checkpoint import names, optimizers, values, weights
 from paddletrainer.checkpoint.agreement import together
 from paddletrainer.checkpoint.copier import Copier, Copy
 from paddletrainer.checkpoint.transfer import Collector
@@ -46,16 +45,20 @@ class Snapshot:
     ) -> None:
         self._args, self._engine, self._world = args, engine, engine.topology.world
         self._documents: dict[str, Any] = {}
+        self._keeps_optimizer = bool(engine.optimizers.members) and not args.ignore_save_lr_and_optim
         held = optimizers.held_names(engine)
+        differing, own_optimizer = by_rank.collect(engine) if self._keeps_optimizer else ([], {})
         with together(self._world), copier.copying() if copier else nullcontext() as copy:
             self._parts = _collect_tensors(args, engine, callbacks, copy)
             if self._world.rank == 0:
-                self._documents[names.RUN] = self._run(progress, held)
+                self._documents[names.RUN] = self._run(progress, held, differing)
             states = callback_state.states(callbacks)
-            digest = self._digest(states) if self._world.size > 1 else 0
+            digests = {key: values.digest(each, key) for key, each in states.items()} if self._world.size > 1 else {}
         own = {"random": rng.capture().to_dict()} if args.save_rng_states else {}
+        if own_optimizer:
+            own["optimizer"] = values.encode(own_optimizer, self._keep, "an optimizer")
         # A rank whose callbacks stand where the first rank's do stores nothing for them.
-        if self._world.broadcast_object(digest) != digest or self._world.rank == 0:
+        if self._world.broadcast_object(digests) != digests or self._world.rank == 0:
             own["callbacks"] = {key: values.encode(state, self._keep, key) for key, state in states.items()}
         self._documents[names.rank_file(names.STATE, self._world.rank, ".json")] = own
 
@@ -70,8 +73,7 @@ class Snapshot:
                 collector.file.write(folder / name)
                 yield name
 
-    def _run(self, progress: Progress, held: list[list[str]]) -> Any:
-        keeps_optimizer = self._engine.optimizers.members and not self._args.ignore_save_lr_and_optim
+    def _run(self, progress: Progress, held: list[list[str]], differing: list[str]) -> Any:
         run = {
             "settings": settings_of(self._args),
             "layout": dataclasses.asdict(self._engine.topology.layout),
@@ -79,7 +81,8 @@ class Snapshot:
             "position": dataclasses.asdict(progress.position),
             "since_log": dataclasses.asdict(progress.since_log),
             "whole_run": dataclasses.asdict(progress.whole_run),
-            "optimizer": optimizers.describe(self._engine) | {"parameters": held} if keeps_optimizer else None,
+            "optimizer": optimizers.describe(self._engine) | {"parameters": held} if self._keeps_optimizer else None,
+            "optimizer_by_rank": differing,
         }
         return values.encode(run, self._keep, "an optimizer or a schedule")
 
@@ -88,13 +91,6 @@ class Snapshot:
         name = f"{names.ARRAY}{self._world.rank}/{len(file.specs)}"
         file.add_whole(name, array)
         return name
-
-    @staticmethod
-    def _digest(states: dict[str, Any]) -> int:
-        def summary(array: np.ndarray) -> str:
-            return f"{array.dtype} {array.shape} {zlib.crc32(array.tobytes())}"
-
-        return zlib.crc32(json.dumps({key: values.encode(each, summary, key) for key, each in states.items()}).encode())
 
 
 def copied_bytes(args: TrainingArguments, engine: Engine) -> list[int]:

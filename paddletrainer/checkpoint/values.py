@@ -1,6 +1,8 @@
 """Nested plain data, arrays and tensors as JSON, with the arrays in a safetensors file."""
 
+import json
 import math
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +12,7 @@ import paddle
 from paddletrainer import tensorfile
 from paddletrainer.errors import UserError
 
-__all__ = ["decode", "encode"]
+__all__ = ["decode", "digest", "encode"]
 
 _COLLECTIONS: dict[str, type] = {"$tuple": tuple, "$set": set}
 
@@ -48,6 +50,15 @@ def encode(value: Any, store: Callable[[np.ndarray], str], owner: str) -> Any:
         )
 
     return walk(value)
+
+
+def digest(value: Any, owner: str) -> int:
+    """A number by which ranks can tell whether they hold the same value."""
+
+    def summary(array: np.ndarray) -> str:
+        return f"{array.dtype} {array.shape} {zlib.crc32(array.tobytes())}"
+
+    return zlib.crc32(json.dumps(encode(value, summary, owner)).encode())
 
 
 def decode(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:

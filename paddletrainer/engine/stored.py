@@ -20,7 +20,7 @@ _COUNTERS = ("beta1_pow_acc", "beta2_pow_acc", "m")
 
 
 class Held(NamedTuple):
-    """A live tensor, to be read or overwritten in place. Without a shard, it is equal on all ranks that have it."""
+    """A live tensor, to be read or overwritten in place. Without a shard, it is no block of a whole tensor."""
 
     tensor: paddle.Tensor
     shard: Any
@@ -98,7 +98,7 @@ def _own_state(optimizer: Optimizer) -> dict[str, Any] | None:
 
 
 def _by_shape(slot: str, tensor: paddle.Tensor, shard: Shard) -> dict[str, Held]:
-    """A slot is cut like its parameter, or is a stack of such, as ASGD's, or else is equal on all ranks."""
+    """A slot is cut like its parameter, or is a stack of such, as ASGD's, or else is not cut at all."""
     shape = tuple(tensor.shape)
     if slot in _COUNTERS and shape == (1,):
         return {slot: Held(tensor, None)}

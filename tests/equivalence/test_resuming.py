@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import signal
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file
 
 from paddletrainer import EMACallback, Trainer, TrainerCallback, UserError
 from paddletrainer.checkpoint.reader import read_weights
+from paddletrainer.logs import warn_once
 from paddletrainer.models import LoRAConfig, lora
 from paddletrainer.tensorfile import TensorFile
 from tests import resuming, toys
@@ -120,6 +122,80 @@ def test_a_model_of_fleets_layers_moves_too(tmp_path):
     assert saved.keys() == expected.keys()
     for name, weight in expected.items():
         np.testing.assert_allclose(saved[name].numpy(), weight, atol=1e-5, err_msg=name)
+
+
+class Factored(paddle.optimizer.Optimizer):
+    """Scales each step by the mean squares of the gradient's rows, which for a flat slice is one number."""
+
+    def _create_accumulators(self, block, parameters):
+        for each in parameters:
+            self._add_accumulator("rows", each, shape=[*each.shape[:-1], 1])
+
+    def rows_of(self, weight):
+        self._create_accumulators(None, [weight])
+        return self._get_accumulator("rows", weight)
+
+    @paddle.no_grad()
+    def step(self):
+        for weight in self._parameter_list:
+            if weight.grad is not None:
+                rows = self.rows_of(weight).add_(weight.grad.square().mean(-1, keepdim=True))
+                weight.subtract_(0.01 * weight.grad / (rows + 1e-4).sqrt())
+
+
+class FactoredInOwnDict(Factored):
+    _create_accumulators = paddle.optimizer.Optimizer._create_accumulators
+
+    def __init__(self, *given, **keywords):
+        super().__init__(*given, **keywords)
+        self.rows = {}
+
+    def rows_of(self, weight):
+        place = [each.name for each in self._parameter_list].index(weight.name)
+        return self.rows.setdefault(place, paddle.zeros([*weight.shape[:-1], 1]))
+
+    def state_dict(self):
+        return {"rows": self.rows}
+
+    def set_state_dict(self, state):
+        self.rows = state["rows"]
+
+
+def factored(layout, folder, kind, resume=None, steps=3):
+    args = arguments(layout, folder, 4, max_steps=steps, **SAVING)
+    if "tp" in layout:
+        model, data = own_model.Whole(), (own_model.collate, own_model.make_rows())
+    else:
+        model, data = wide_net(), (None, toys.points(12))
+    trainer = Trainer(model, None, args, *data, optimizers=(kind(0.01, model.parameters()), None))
+    trainer.train(resume)
+    return {name: held.tensor.numpy() for name, held in trainer.engine.stored.weights().items()}
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [("tp2", Factored), ("stage3", Factored), ("stage1", FactoredInOwnDict), ("stage3", FactoredInOwnDict)],
+)
+def test_state_that_differs_by_rank_resumes_on_its_own_layout_alone(tmp_path, caplog, layout, kind):
+    whole = run_on(layout, factored, tmp_path / "a", kind)
+    np.testing.assert_equal(run_on(layout, factored, tmp_path / "b", kind, tmp_path / "a/checkpoint-2"), whole)
+    if layout != "tp2":
+        factored("one", tmp_path / "c", kind, tmp_path / "a/checkpoint-2")
+        (warning,) = resuming.warnings_of(caplog)
+        assert "differs from rank to rank" in warning and f"sharding 2 (stage {layout[-1]})" in warning
+
+
+def warnings_on_resume(layout, *given):
+    with mock.patch("paddletrainer.checkpoint.optimizers.warn_once", wraps=warn_once) as warn:
+        factored(layout, *given, True, steps=1)
+    return [call.args[0] for call in warn.call_args_list]
+
+
+@pytest.mark.parametrize(("kind", "words"), [(Factored, "another shape"), (FactoredInOwnDict, "loaded as they are")])
+def test_factored_state_of_whole_weights_is_not_cut_in_silence(tmp_path, kind, words):
+    factored("one", tmp_path, kind, steps=1)
+    for (warning,) in run_on("stage3", warnings_on_resume, tmp_path, kind):
+        assert words in warning
 
 
 def line(layout, folder, global_batch, resume=None, stop=None):

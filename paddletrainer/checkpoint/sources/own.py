@@ -15,7 +15,7 @@ from paddletrainer.checkpoint.manifest import Manifest
 from paddletrainer.checkpoint.optimizers import OptimizerState
 from paddletrainer.checkpoint.pieces import StoredTensors
 from paddletrainer.checkpoint.sources.base import Source
-from paddletrainer.distributed import rng
+from paddletrainer.distributed import rng, topology
 from paddletrainer.distributed.group import Group
 from paddletrainer.distributed.layout import Layout
 from paddletrainer.engine import Engine
@@ -56,7 +56,13 @@ class OwnCheckpoint(Source):
     def optimizer_state(self, model: Any) -> OptimizerState | None:
         if (record := self._run["optimizer"]) is None:
             return None
-        return OptimizerState(self._part(names.OPTIMIZER).under(names.SLOT).by_first_word(), **record)
+        slots = self._part(names.OPTIMIZER).under(names.SLOT).by_first_word()
+        layout, by_rank = Layout(**self._run["layout"]), self._run.get("optimizer_by_rank", [])
+        here = topology.current()
+        own = self._rank_state(here.world.rank).get("optimizer", {}) if by_rank and layout == here.layout else {}
+        own = values.decode(own, self._part(names.STATE))
+        record = record | {"extras": own.get("extras", record["extras"])}
+        return OptimizerState(slots, **record, layout=layout, by_rank=by_rank, own_slots=own.get("slots", {}))
 
     def restore_callbacks(self, engine: Engine, callbacks: Iterable[Any]) -> None:
         own = self._rank_state(self._same_rank(engine) or 0)

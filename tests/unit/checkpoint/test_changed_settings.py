@@ -40,6 +40,17 @@ def test_optimizer_and_schedule_start_afresh_together(tmp_path, caplog, before, 
     np.testing.assert_equal(toys.weights(resumed.model), toys.weights(fresh.model))
 
 
+def test_state_that_an_optimizer_makes_only_in_its_step_is_not_lost_in_silence(tmp_path, caplog):
+    class Late(paddle.optimizer.SGD):
+        def step(self):
+            self._add_accumulator("trace", self._parameter_list[0])
+            super().step()
+
+    run(tmp_path, max_steps=1, **with_own(Late))
+    run(tmp_path, True, max_steps=2, **with_own(Late))
+    assert ["keeps trace, and _create_accumulators" in each for each in warnings_of(caplog)] == [True]
+
+
 def test_ignore_load_lr_and_optim_takes_the_weights_alone(tmp_path):
     stopped = run(tmp_path / "a", max_steps=4)
     resumed = run(tmp_path / "b", tmp_path / "a/checkpoint-4", max_steps=1, ignore_load_lr_and_optim=True)
