@@ -49,10 +49,11 @@ class Loop:
         self._resumed_draws = resumed_draws
         trainer._fire("on_train_begin")
         try:
-            while self.plan.goes_on(self.progress.position, state.global_step):
-                if trainer.control.should_training_stop:
-                    break
-                self._run_epoch()
+            with trainer.engine.stored.rates.followed():
+                while self.plan.goes_on(self.progress.position, state.global_step):
+                    if trainer.control.should_training_stop:
+                        break
+                    self._run_epoch()
         finally:
             self.feed.close()
             trainer.engine.clear()

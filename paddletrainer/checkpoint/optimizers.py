@@ -1,5 +1,6 @@
 """The optimizers and their schedules, which go on together or start afresh together."""
 
+import collections
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +14,12 @@ from paddletrainer.checkpoint.agreement import together
 from paddletrainer.checkpoint.pieces import StoredTensors
 from paddletrainer.distributed.layout import Layout
 from paddletrainer.engine import Engine
+from paddletrainer.engine.rates import Edits
 from paddletrainer.logs import warn_once
 from paddletrainer.nested import leaves
 from paddletrainer.tensormaps import listed
 
-__all__ = ["OptimizerState", "collect_slots", "describe", "held_names", "restore"]
+__all__ = ["OptimizerState", "collect_slots", "describe", "edited_rates", "held_names", "restore"]
 
 
 @dataclass
@@ -30,6 +32,7 @@ class OptimizerState:
     classes: list[str] | None = None
     parameters: list[list[str]] | None = None
     extras: list[Any] = field(default_factory=list)
+    edited_rates: Edits = field(default_factory=dict)
     layout: Layout | None = None
     #: What differs from rank to rank, and on the same layout this rank's slots of that, by parameter and kind.
     by_rank: list[str] = field(default_factory=list)
@@ -49,6 +52,11 @@ def held_names(engine: Engine) -> list[list[str]]:
         for member in optimizers.members
     ]
     return [sorted(set().union(*names)) for names in zip(*engine.topology.world.gather_objects(here), strict=True)]
+
+
+def edited_rates(engine: Engine) -> Edits:
+    """Of all ranks, since each stage of a pipeline has other parameters. Every rank must call it."""
+    return dict(collections.ChainMap(*engine.topology.world.gather_objects(engine.stored.rates.edits())))
 
 
 def describe(engine: Engine) -> dict[str, Any]:
@@ -91,6 +99,7 @@ def restore(engine: Engine, stored: OptimizerState | None, source: Path, length_
             _warn_of_uncut_extras(stored, engine.topology.layout, source)
             engine.stored.load_extras(stored.extras)
         schedules.restore(engine.optimizers.schedules, stored.schedules, length_changed)
+    engine.stored.rates.resume(stored.edited_rates)
 
 
 def _make_room(engine: Engine, stored: OptimizerState) -> str | None:

@@ -17,6 +17,7 @@ from paddletrainer.checkpoint.copier import Copier, Copy
 from paddletrainer.checkpoint.transfer import Collector
 from paddletrainer.distributed import rng
 from paddletrainer.engine import Engine
+from paddletrainer.engine.rates import Edits
 from paddletrainer.state import Progress
 
 __all__ = ["Snapshot", "copied_bytes", "settings_of"]
@@ -48,10 +49,11 @@ class Snapshot:
         self._keeps_optimizer = bool(engine.optimizers.members) and not args.ignore_save_lr_and_optim
         held = optimizers.held_names(engine)
         differing, own_optimizer = by_rank.collect(engine) if self._keeps_optimizer else ([], {})
+        rates = optimizers.edited_rates(engine)
         with together(self._world), copier.copying() if copier else nullcontext() as copy:
             self._parts = _collect_tensors(args, engine, callbacks, copy)
             if self._world.rank == 0:
-                self._documents[names.RUN] = self._run(progress, held, differing)
+                self._documents[names.RUN] = self._run(progress, held, differing, rates)
             states = callback_state.states(callbacks)
             digests = {key: values.digest(each, key) for key, each in states.items()} if self._world.size > 1 else {}
         own = {"random": rng.capture().to_dict()} if args.save_rng_states else {}
@@ -73,7 +75,7 @@ class Snapshot:
                 collector.file.write(folder / name)
                 yield name
 
-    def _run(self, progress: Progress, held: list[list[str]], differing: list[str]) -> Any:
+    def _run(self, progress: Progress, held: list[list[str]], differing: list[str], rates: Edits) -> Any:
         run = {
             "settings": settings_of(self._args),
             "layout": dataclasses.asdict(self._engine.topology.layout),
@@ -83,6 +85,7 @@ class Snapshot:
             "whole_run": dataclasses.asdict(progress.whole_run),
             "optimizer": optimizers.describe(self._engine) | {"parameters": held} if self._keeps_optimizer else None,
             "optimizer_by_rank": differing,
+            "edited_rates": rates,
         }
         return values.encode(run, self._keep, "an optimizer or a schedule")
 

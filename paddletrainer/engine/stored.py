@@ -10,6 +10,7 @@ from paddle.optimizer import LBFGS, Optimizer
 from paddletrainer.distributed.shard import Shard
 from paddletrainer.engine.masters import Masters
 from paddletrainer.engine.optimizers import Optimizers
+from paddletrainer.engine.rates import Rates
 from paddletrainer.engine.replicas import Replicas
 from paddletrainer.nested import map_leaves
 
@@ -32,6 +33,7 @@ class Stored:
     def __init__(self, replicas: Replicas, masters: Masters, optimizers: Callable[[], Optimizers]) -> None:
         self._replicas, self._masters, self._optimizers = replicas, masters, optimizers
         self._shards: dict[str, Shard] = replicas.shards
+        self.rates = Rates(replicas, optimizers)
 
     def weights(self) -> dict[str, Held]:
         """Parameters and stored buffers. After overwriting them on all ranks, call `weights_changed`."""

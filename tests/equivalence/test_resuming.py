@@ -107,6 +107,25 @@ def test_one_run_moves_across_layouts(tmp_path):
     assert len(list((tmp_path / "moved/checkpoint-3").glob("weights-*"))) == 4
 
 
+class SlowingWeights(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        for weight in model.parameters():
+            weight.optimize_attr["learning_rate"] *= 0.5
+
+
+def slowed(layout, folder, resume, stop):
+    args = arguments(layout, folder, own_model.GLOBAL_BATCH, max_steps=3, **SAVING | own_model.OPTIMIZER)
+    model = own_model.pipeline() if "pp" in layout else own_model.Whole()
+    callbacks = [SlowingWeights(), resuming.stop_at(stop)]
+    Trainer(model, None, args, own_model.collate, own_model.make_rows(), callbacks=callbacks).train(resume)
+    return {name: weight.optimize_attr["learning_rate"] for name, weight in model.named_parameters()}
+
+
+def test_edited_rates_come_from_every_stage(tmp_path):
+    run_on("pp2+x2", slowed, tmp_path, None, 2)
+    assert set(slowed("one", tmp_path, True, 3).values()) == {0.125}
+
+
 def fleet_model(layout, folder, resume, stop):
     args = arguments(layout, folder, own_model.GLOBAL_BATCH, num_train_epochs=2, **SAVING | own_model.OPTIMIZER)
     model = own_model.pipeline() if "pp" in layout else own_model.Whole()

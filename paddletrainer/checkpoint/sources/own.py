@@ -61,7 +61,10 @@ class OwnCheckpoint(Source):
         here = topology.current()
         own = self._rank_state(here.world.rank).get("optimizer", {}) if by_rank and layout == here.layout else {}
         own = values.decode(own, self._part(names.STATE))
-        record = record | {"extras": own.get("extras", record["extras"])}
+        record = record | {
+            "extras": own.get("extras", record["extras"]),
+            "edited_rates": self._run.get("edited_rates", {}),
+        }
         return OptimizerState(slots, **record, layout=layout, by_rank=by_rank, own_slots=own.get("slots", {}))
 
     def restore_callbacks(self, engine: Engine, callbacks: Iterable[Any]) -> None:

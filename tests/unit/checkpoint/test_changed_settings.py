@@ -58,6 +58,15 @@ def test_ignore_load_lr_and_optim_takes_the_weights_alone(tmp_path):
     np.testing.assert_equal(toys.weights(resumed.model), toys.weights(stopped.model))
 
 
+@pytest.mark.parametrize("was_edited", [False, True])
+def test_a_rate_that_is_set_up_anew_wins(tmp_path, caplog, was_edited):
+    model, edit = toys.Net(), toys.on(step_end=lambda event: event.optimizer.set_lr(0.01))
+    run(tmp_path, model=model, optimizers=toys.sgd(model, 0.1), callbacks=[edit] * was_edited, max_steps=1)
+    resumed = run(tmp_path, True, model=model, optimizers=toys.sgd(model, 0.2), max_steps=2)
+    assert toys.logged(resumed, "learning_rate") == [0.1, 0.2]
+    assert ["optimizer/0" in each for each in warnings_of(caplog)] == [True] * was_edited
+
+
 def test_more_steps_extend_the_schedule(tmp_path):
     run(tmp_path, max_steps=4, learning_rate=0.1, warmup_steps=0)
     resumed = run(tmp_path, True, max_steps=8, learning_rate=0.1, warmup_steps=0)

@@ -174,6 +174,59 @@ def test_with_each_kind_of_schedule(tmp_path, schedule):
     assert len(set(toys.logged(whole, "learning_rate"))) > 2
 
 
+def scaling(path):
+    """An edit of the number at this path from an event."""
+    *owners, name = path.split(".")
+
+    def edit(event):
+        owner = functools.reduce(getattr, owners, event)
+        table = owner if isinstance(owner, dict) else vars(owner)
+        table[name] *= 0.7
+
+    return edit
+
+
+def lbfgs(model):
+    return paddle.optimizer.LBFGS(0.1, max_iter=2, parameters=model.parameters()), None
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "edit"),
+    [
+        (toys.sgd, lambda event: event.optimizer.set_lr(0.7 * event.optimizer.get_lr())),
+        (lbfgs, scaling("optimizer.learning_rate")),
+        (toys.sgd, scaling("model.first.weight.optimize_attr.learning_rate")),
+        (lambda model: (None, None), scaling("lr_scheduler.base_lr")),
+        (lambda model: (None, None), scaling("lr_scheduler.last_lr")),
+        (
+            lambda model: (None, lr.LinearWarmup(lr.StepDecay(0.1, 2), 1, 0.0, 0.1)),
+            scaling("lr_scheduler.learning_rate.base_lr"),
+        ),
+    ],
+)
+def test_with_rates_that_a_callback_edits(tmp_path, optimizers, edit):
+    def make():
+        model = toys.Net()
+        return {
+            "model": model,
+            "optimizers": optimizers(model),
+            "callbacks": [toys.on(train_begin=edit), toys.on(train_begin=edit, step_end=edit)],
+        }
+
+    whole = run(tmp_path / "a", **make(), max_steps=5, save_steps=2)
+    assert_same_run(run(tmp_path / "b", tmp_path / "a/checkpoint-2", **make(), max_steps=5, save_steps=3), whole)
+    assert_same_run(run(tmp_path / "b", True, **make(), max_steps=5, save_steps=0), whole)
+
+
+def test_the_same_trainer_goes_back_to_the_rates_of_then(tmp_path):
+    edit = toys.on(step_end=lambda event: event.state.global_step > 1 and scaling("optimizer._learning_rate")(event))
+    model = toys.Net()
+    trainer = run(tmp_path, model=model, optimizers=toys.sgd(model), callbacks=[edit], max_steps=4)
+    for step in (1, 2):
+        trainer.train(str(tmp_path / f"checkpoint-{step}"))
+        assert toys.logged(trainer, "learning_rate") == pytest.approx([0.1, 0.1, 0.07, 0.049])
+
+
 def test_with_running_statistics_and_a_criterion_that_learns(tmp_path):
     class Weighted(paddle.nn.Layer):
         def __init__(self):
