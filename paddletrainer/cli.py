@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from paddletrainer import __version__
 from paddletrainer.errors import UserError
+from paddletrainer.logs import close_bars
 
 __all__ = ["main", "run"]
 
@@ -44,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run(command: Callable[[list[str]], int | None], argv: list[str]) -> int:
     """Run a command and return its exit status. Bad input ends in one message, without a traceback."""
     try:
-        return command(argv) or 0
+        try:
+            return command(argv) or 0
+        finally:
+            close_bars()
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

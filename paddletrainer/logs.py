@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+import weakref
+from typing import Any
 
 from tqdm import tqdm
 
@@ -10,6 +12,7 @@ __all__ = ["logger", "notice", "warn_once"]
 
 logger = logging.getLogger("paddletrainer")
 _warned: set[str] = set()
+_bars: "weakref.WeakSet[tqdm[Any]]" = weakref.WeakSet()
 
 
 class _Terminal(logging.Handler):
@@ -42,3 +45,15 @@ def warn_once(text: str) -> None:
     if text not in _warned:
         _warned.add(text)
         logger.warning(text)
+
+
+def open_bar(**options: Any) -> "tqdm[Any]":
+    """A progress bar that `close_bars` knows of."""
+    _bars.add(bar := tqdm(**options))
+    return bar
+
+
+def close_bars() -> None:
+    """End the bars that an exception has left open, so that its message comes last and on a line of its own."""
+    for bar in list(_bars):
+        bar.close()

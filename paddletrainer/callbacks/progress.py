@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.callbacks.base import TrainerCallback
+from paddletrainer.logs import open_bar
 from paddletrainer.state import TrainerControl, TrainerState
 
 __all__ = ["PrinterCallback", "ProgressCallback"]
@@ -122,7 +123,7 @@ def _shows_bar(state: TrainerState) -> bool:
 
 
 def _bar(description: str, **options: Any) -> Any:
-    return tqdm(desc=description, bar_format=_BAR, dynamic_ncols=True, miniters=0, smoothing=0.05, **options)
+    return open_bar(desc=description, bar_format=_BAR, dynamic_ncols=True, miniters=0, smoothing=0.05, **options)
 
 
 def _batch_count(loader: Any, limit: int) -> int | None:

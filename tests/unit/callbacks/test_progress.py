@@ -3,8 +3,10 @@ import sys
 
 import pytest
 
+from paddletrainer import cli
 from paddletrainer.arguments import TrainingArguments, planning
 from paddletrainer.callbacks.progress import PrinterCallback, ProgressCallback
+from paddletrainer.errors import UserError
 from paddletrainer.state import TrainerControl, TrainerState
 
 
@@ -57,6 +59,18 @@ def test_one_bar_on_a_terminal(monkeypatch):
     assert evaluation == "eval_loss: 0.5"
     assert bar.startswith("training 100%") and bar.endswith("4/4, 00:00 left, loss 0.2500, 12,346 tokens/s")
     assert callback.training_bar is callback.prediction_bar is None
+
+
+def test_an_error_ends_the_bar_and_stands_below_it(monkeypatch):
+    class Failing(ProgressCallback):
+        def on_log(self, *event, **keywords):
+            raise UserError("Mend it.")
+
+    screen = Terminal()
+    monkeypatch.setattr(sys, "stderr", screen)
+    assert cli.run(lambda _: show_run(Failing()), []) == 1
+    bar, error, end = screen.getvalue().split("\n")
+    assert ("3/4" in bar, error, end) == (True, "error: Mend it.", "")
 
 
 def test_logs_with_timers_are_printed_above_the_bar(monkeypatch):
