@@ -146,7 +146,8 @@ def _draw_losses(axes: Axes, runs: Sequence[Run]) -> None:
 
 
 def _draw_phases(axes: Axes, runs: Sequence[Run]) -> None:
-    phases = list(dict.fromkeys(phase for run in runs for phase in run.phase_times))
+    # Sorted, so that a phase has the same colour in each report: a resumed run's logs have their keys in another order.
+    phases = sorted({phase for run in runs for phase in run.phase_times})
     times = np.array([[run.phase_times.get(phase, 0.0) for phase in phases] for run in runs])
     shares = times / times.sum(axis=1, keepdims=True)
     handles = []

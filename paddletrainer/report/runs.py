@@ -78,21 +78,23 @@ def _curves(file: Path) -> dict[str, Curve]:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UserError(f"{file} does not decode as UTF-8, so it is not a log as a run wrote it.") from None
-    if "train_loss" in curves:  # the only loss of a run that is shorter than logging_steps
-        curves.setdefault("loss", curves["train_loss"])
     if not any(key == "loss" or (key.startswith("eval_") and key.endswith("_loss")) for key in curves):
         raise UserError(f"{file} has no loss to draw. A run logs one every logging_steps updates.")
     return curves
 
 
 def _collect(entries: Iterable[dict[str, Any]]) -> dict[str, Curve]:
+    """The means of the whole run are no point of a curve. They serve only a run that is shorter than logging_steps."""
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    means: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for entry in entries:
         step: Any = entry.get("global_step", entry.get("step"))
+        is_summary = "train_loss" in entry and "loss" not in entry
+        series, entry = (means, entry | {"loss": entry["train_loss"]}) if is_summary else (points, entry)
         for key, value in entry.items():
             if _is_number(step) and _is_number(value):
-                points[printable(key)].extend((step, value))
-    return {key: Curve(*np.asarray(pairs).reshape(-1, 2).T) for key, pairs in points.items()}
+                series[printable(key)].extend((step, value))
+    return {key: Curve(*np.asarray(pairs).reshape(-1, 2).T) for key, pairs in (means | points).items()}
 
 
 def _is_number(value: Any) -> bool:

@@ -98,6 +98,13 @@ def test_a_run_shorter_than_logging_steps_shows_its_mean_loss(tmp_path):
     assert list(zip(*run.curves["loss"], strict=True)) == [(8, 1.5)]
 
 
+def test_the_mean_speed_of_the_whole_run_is_no_point_of_its_curve(tmp_path):
+    summary = {"global_step": 2, "train_loss": 6.0, "train_tokens_per_second": 900.0}
+    (run,) = read_runs([write_run(tmp_path / "run", [*logs(2), summary])])
+    assert list(run.curves["train_tokens_per_second"].values) == [1500, 1500]
+    assert list(run.curves["loss"].values) == [8, 4]
+
+
 def test_bad_options_are_named(monkeypatch):
     with pytest.raises(UserError, match=r"\.html or \.png"):
         main(["run", "-o", "report.pdf"])
