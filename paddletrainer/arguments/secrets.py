@@ -15,6 +15,7 @@ _LOGIN_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 def is_secret(name: str) -> bool:
     """Whether a field holds a secret. Judged by its name, so that users' own fields are covered too."""
+    name = name.replace("-", "_")  # as in a script's own --api-key
     return bool(_SECRET_NAME.search(name)) and not _VOCABULARY_TOKEN.search(name)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from paddletrainer.arguments import TrainingArguments, planning
+from paddletrainer.arguments.secrets import holds_secret
 from paddletrainer.callbacks.base import TrainerCallback
 from paddletrainer.callbacks.handler import CallbackHandler
 from paddletrainer.callbacks.trackers import (
@@ -234,6 +235,14 @@ def test_a_script_may_bring_its_own_writer(tracker, attribute):
     writer = Writer()
     Run(extra=[tracker(**{attribute: writer})]).log(eval_f1=0.5)
     assert writer == [("eval/f1", 0.5, 0), "closed"]
+
+
+@pytest.mark.parametrize(
+    ("words", "is_secret"),
+    [("--api-key k", True), ("--hf-token=k", True), ("--hf_token k", True), ("--pad-token x --max-tokens 3", False)],
+)
+def test_which_command_lines_wandb_must_not_record(words, is_secret):
+    assert holds_secret(["train.py", *words.split()]) == is_secret
 
 
 def test_rewrite_logs():
