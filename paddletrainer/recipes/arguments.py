@@ -22,7 +22,7 @@ class ModelArguments(Settings):
     """Model."""
 
     model_name_or_path: str = setting(MISSING, "A model's folder, or its name on the Hugging Face hub.")
-    tokenizer_name_or_path: str | None = setting(None, "The same for the tokenizer. Unset, it is the model's.")
+    tokenizer_name_or_path: str | None = setting(None, "A tokenizer's folder or hub name. Unset, the model's.")
     fuse_attention_qkv: bool | None = inert(None, "Weights are always saved unfused.")
     fuse_attention_ffn: bool | None = inert(None, "Weights are always saved unfused.")
 
@@ -83,13 +83,18 @@ class RowArguments(Settings):
     zero_padding: bool = setting(False, "Pack several examples into each row. Batch sizes then count packed rows.")
     greedy_zero_padding: bool = setting(False, "Pack training examples into the emptiest row, and not in file order.")
 
+    @property
+    def row_length(self) -> int:
+        """The most tokens of a row. Each recipe has its own name for it."""
+        raise NotImplementedError
+
 
 @dataclass
 class RecipeArguments(TrainingArguments):
     """Recipe."""
 
     benchmark: bool = setting(False, "Only train: evaluate nothing and save no model.")
-    autotuner_benchmark: bool = setting(False, f"The same for {_TRIAL_STEPS} steps, from random weights.")
+    autotuner_benchmark: bool = setting(False, f"A benchmark of {_TRIAL_STEPS} steps, from random weights.")
     do_export: bool = inert(False, "The saved model needs no export.")
     recompute_granularity: str | None = inert(
         "full", "recompute always covers whole layers.", choices=("full", "full_attn", "core_attn")
@@ -120,6 +125,10 @@ class RecipeArguments(TrainingArguments):
         yield from super().find_problems()
         if not (self.do_train or self.do_eval or self.do_predict):
             yield "There is nothing to do. Set do_train or do_eval to true."
+
+    @property
+    def global_batch(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.dataset_world_size
 
 
 @dataclass

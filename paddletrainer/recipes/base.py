@@ -50,8 +50,21 @@ def check_run(
         problems.append(f"resume_from_checkpoint is {named!r}, which is no folder. Give a checkpoint, or true.")
     if problems:
         raise UserError("\n".join(problems))
+    stored_adapter(config, model, args, lora)
+
+
+def loads_weights(model: ModelArguments, args: RecipeArguments) -> bool:
+    """If not, the run starts from random ones."""
+    return getattr(model, "continue_training", True) and not args.autotuner_benchmark
+
+
+def stored_adapter(
+    config: DecoderConfig, model: ModelArguments, args: RecipeArguments, lora: LoRAArguments | None
+) -> adapter.Adapter | None:
+    """The adapter that the run starts from: the one in `lora_path`, or one that is named as the model."""
     if lora and lora.lora_path:
-        read_adapter(config, model.model_name_or_path, lora.lora_path)
+        return read_adapter(config, model.model_name_or_path, lora.lora_path)
+    return adapter.read_adapter(model.model_name_or_path, config) if _starts_as_adapter(model, args) else None
 
 
 def read_adapter(config: DecoderConfig, model_name_or_path: str, lora_path: str) -> adapter.Adapter:
@@ -72,6 +85,10 @@ def _is_adapter(name_or_folder: str) -> bool:
     return adapter.base_of(hub.resolve(name_or_folder, weights=False)) is not None
 
 
+def _starts_as_adapter(model: ModelArguments, args: RecipeArguments) -> bool:
+    return loads_weights(model, args) and _is_adapter(model.model_name_or_path)
+
+
 def _resolve(name_or_folder: str, field: str, weights: bool = False) -> Path:
     """The hub's messages name the model's flag, which is not the one to mend here."""
     try:
@@ -89,7 +106,7 @@ def _output_problems(
     if not args.do_train:
         return
     starts = model.model_name_or_path, config.name_or_path, lora.lora_path if lora else None
-    saves_adapter = bool(lora and lora.lora) or _is_adapter(model.model_name_or_path)
+    saves_adapter = bool(lora and lora.lora) or _starts_as_adapter(model, args)
     if output.resolve() in {Path(start).expanduser().resolve() for start in starts if start}:
         yield f"{named}, the model's own folder or its adapter's, which would be overwritten. Name another."
     elif not (args.overwrite_output_dir or args.benchmark) and rival_files(args.output_dir, saves_adapter):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.cache import Source, cached_rows
@@ -12,7 +13,10 @@ from paddletrainer.data.tuning.rows import MappedRows
 from paddletrainer.errors import UserError
 from paddletrainer.logs import notice
 from paddletrainer.models import DecoderConfig
-from paddletrainer.recipes.arguments import RecipeArguments, RowArguments
+from paddletrainer.recipes import base
+from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RecipeArguments, RowArguments
+
+Data = TypeVar("Data", bound=RowArguments)
 
 
 @dataclass(frozen=True)
@@ -33,27 +37,37 @@ class Prepared:
 
 
 def prepare_splits(
-    config: DecoderConfig,
-    encoder: Encoder,
-    files_of: Callable[[str], list[Path]],
-    row_length: int,
-    data: RowArguments,
+    model: ModelArguments,
+    lora: LoRAArguments,
+    data: Data,
     args: RecipeArguments,
+    encoder_for: Callable[[DecoderConfig, Tokenizer | None, Data], Encoder],
+    files_of: Callable[[Data, str], list[Path]],
 ) -> Prepared:
-    """Tokenize the splits that the run uses. The problems of all of them are raised together."""
-    is_used = {"train": args.do_train, "dev": args.do_eval, "test": args.do_predict}
+    """Check the model's config, and tokenize the splits that the run uses. Their problems are raised together."""
+    config = base.read_config(model)
+    base.check_run(config, model, args, lora)
+    encoder = encoder_for(config, base.read_tokenizer(model, data.chat_template), data)
     splits, problems = {}, []
     # A missing file is told before another split has taken its time.
-    for split, files in [(split, files_of(split)) for split in is_used if is_used[split]]:
-        packing = Packing(row_length if data.zero_padding else None, data.greedy_zero_padding and split == "train")
-        source = Source(files, data.data_encoding, encoder, packing, config.vocab_size)
+    for split, files in [(split, files_of(data, split)) for split in used_splits(args)]:
         try:
-            splits[split] = cached_rows(source, data.data_cache)
+            splits[split] = cached_rows(split_source(split, files, encoder, data, config), data.data_cache)
         except UserError as error:
             problems.append(str(error))
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
     return Prepared(config, encoder.tokenizer, **splits)
+
+
+def used_splits(args: RecipeArguments) -> list[str]:
+    flags = {"train": args.do_train, "dev": args.do_eval, "test": args.do_predict}
+    return [split for split, is_used in flags.items() if is_used]
+
+
+def split_source(split: str, files: list[Path], encoder: Encoder, data: RowArguments, config: DecoderConfig) -> Source:
+    packing = Packing(data.row_length if data.zero_padding else None, data.greedy_zero_padding and split == "train")
+    return Source(files, data.data_encoding, encoder, packing, config.vocab_size)
 
 
 def within_positions(name: str, length: int, config: DecoderConfig) -> int:

@@ -11,7 +11,7 @@ from paddletrainer.logs import notice
 from paddletrainer.models import AutoModelForCausalLM, DecoderConfig, LoRAConfig, lora
 from paddletrainer.models.causal_lm import CausalLM
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RecipeArguments
-from paddletrainer.recipes.base import rival_files
+from paddletrainer.recipes.base import loads_weights, rival_files
 from paddletrainer.trainer import Trainer
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
@@ -34,7 +34,7 @@ def load_model(
     rng.set_seed(args.seed)
     is_16_bit = args.fp16_opt_level == "O2" and (args.bf16 or args.fp16) and args.device != "cpu"
     dtype = ("bfloat16" if args.bf16 else "float16") if is_16_bit else "float32"
-    if getattr(source, "continue_training", True) and not args.autotuner_benchmark:
+    if loads_weights(source, args):
         model = AutoModelForCausalLM.from_pretrained(source.model_name_or_path, dtype, config)
     else:
         model = AutoModelForCausalLM.from_config(config, dtype)

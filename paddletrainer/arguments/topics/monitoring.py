@@ -11,7 +11,9 @@ class EvaluationArguments:
 
     evaluation_strategy: IntervalStrategy = setting("no", "When to evaluate during training.")
     eval_steps: int | None = setting(None, "Updates between evaluations. Unset, it is logging_steps.", at_least=0)
-    minimum_eval_times: int | None = setting(None, "Lower eval_steps if the run would evaluate less often than this.")
+    minimum_eval_times: int | None = setting(
+        None, "If the run would evaluate less often than this, set eval_steps to fit, in whole tens."
+    )
     max_evaluate_steps: int = setting(-1, "If positive, evaluation and prediction stop after this many batches.")
     prediction_loss_only: bool = setting(False, "Evaluation keeps the loss alone, without logits or labels.")
     batch_eval_metrics: bool = setting(
@@ -23,7 +25,7 @@ class EvaluationArguments:
         None, "The metric that ranks checkpoints, with or without eval_. Unset, it is the loss."
     )
     greater_is_better: bool | None = setting(
-        None, "Whether that metric should rise. Unset, it is true unless the metric's name ends in loss."
+        None, "Whether metric_for_best_model should rise. Unset, it is true unless that name ends in loss."
     )
 
 

@@ -11,7 +11,7 @@ class OptimizerArguments:
 
     optim: OptimizerNames = setting(
         "adamw",
-        "Both are AdamW. PaddleNLP's other optimizers are refused, as Paddle lacks them.",
+        "AdamW, under either name. PaddleNLP's other optimizers are refused, as Paddle lacks them.",
         choices=("adamw", "adamw_custom"),
     )
     learning_rate: float = setting(5e-5, "The rate at the schedule's peak.", at_least=0)
@@ -23,7 +23,7 @@ class OptimizerArguments:
     lr_scheduler_type: SchedulerType = setting("linear", "How the rate moves after warm-up.")
     warmup_steps: int = setting(0, "Updates over which the rate rises from 0.", at_least=0)
     warmup_ratio: float = setting(
-        0.0, "The same as a share of all updates, rounded down. It applies if warmup_steps is 0.", at_least=0, at_most=1
+        0.0, "Warm-up as a share of all updates, rounded down. It applies if warmup_steps is 0.", at_least=0, at_most=1
     )
     min_lr: float = setting(0.0, "The floor of every decaying schedule.", at_least=0)
     num_cycles: float = setting(0.5, "Periods of the cosine schedule. 0.5 falls once, to the floor.", at_least=0)

@@ -27,7 +27,7 @@ class ParallelArguments:
     virtual_pp_degree: int = setting(1, "Parts of the model on each stage. Above 1, the schedule is interleaved.")
     hybrid_parallel_topo_order: str = setting(
         None,
-        "Which of the two axes changes more slowly with the rank. Unset, it is pp_first.",
+        "Whether the pipeline or the sharding axis changes more slowly with the rank. Unset, it is pp_first.",
         choices=("pp_first", "sharding_first"),
     )
     local_rank: int = setting(-1, "This process's index on its machine, or -1 if it runs alone. The launcher sets it.")

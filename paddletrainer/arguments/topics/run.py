@@ -16,7 +16,7 @@ class RunArguments:
         False, "Recipes and scripts evaluate after training. It also turns evaluation_strategy from no to steps."
     )
     do_predict: bool = setting(False, "Recipes and scripts run on the test set.")
-    do_export: bool = setting(False, "For a script of your own to read. Recipes leave a whole model in any case.")
+    do_export: bool = setting(False, "For a script of your own to read.")
     num_train_epochs: float = setting(1.0, "Passes over the training data. A fraction is allowed.")
     max_steps: int = setting(-1, "If positive, the number of updates, whatever num_train_epochs says.")
     seed: int = setting(42, "Fixes the order of rows, and seeds Python, NumPy and Paddle.", at_least=0, below=2**32)
@@ -40,7 +40,7 @@ class DataArguments:
         choices=("auto", "tokens", "rows", "batches"),
     )
     dataloader_shuffle: bool = setting(True, "Shuffle the training rows in each epoch.")
-    dataloader_drop_last: bool = setting(False, "Leave out the short last batch of each training epoch.")
+    dataloader_drop_last: bool = setting(False, "Leave out the short last global batch of each training epoch.")
     dataloader_num_workers: int = setting(0, "Worker processes that prepare batches.", at_least=0)
     dataset_is_sharded: bool = setting(
         False, "The iterable data set already differs by data rank, so it is not sliced among them."

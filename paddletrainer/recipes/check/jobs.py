@@ -10,8 +10,6 @@ from typing import Any
 
 from paddletrainer.callbacks.trackers import tracker_problems
 from paddletrainer.data.tokenizer import Tokenizer
-from paddletrainer.data.tuning.cache import Source
-from paddletrainer.data.tuning.packing import Packing
 from paddletrainer.errors import UserError
 from paddletrainer.models import AutoConfig, DecoderConfig
 from paddletrainer.recipes import base, dpo, finetune, pretrain
@@ -19,6 +17,7 @@ from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, Recip
 from paddletrainer.recipes.check.memory import Workload
 from paddletrainer.recipes.check.rows import Survey, rough_tokenizer, survey
 from paddletrainer.recipes.pretrain.arguments import PretrainArguments, PretrainModelArguments, TokenDataArguments
+from paddletrainer.recipes.splits import split_source, used_splits
 
 __all__ = ["Job", "examine"]
 
@@ -48,25 +47,21 @@ class Job:
             self.problems += str(error).splitlines()
 
     @property
-    def global_batch(self) -> int:
-        args = self.args
-        return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
-
-    @property
     def steps(self) -> int | None:
         args = self.args
         if not args.do_train or args.max_steps > 0:
             return args.max_steps if args.do_train else 0
         if self.rows is None or not 0 <= args.num_train_epochs < math.inf:
             return None
-        per_epoch = max((math.floor if args.dataloader_drop_last else math.ceil)(self.rows / self.global_batch), 1)
+        per_epoch = max((math.floor if args.dataloader_drop_last else math.ceil)(self.rows / args.global_batch), 1)
         return max(math.floor(round(per_epoch * args.num_train_epochs, 6)), 1) if args.num_train_epochs else 0
 
     def workload(self) -> Workload | None:
         """An unset device is taken for a GPU: the machine that checks is seldom the one that trains."""
-        if self.config is None:
-            return None
         args, on_cpu = self.args, self.args.device == "cpu"
+        only_evaluates = not args.do_train and (args.do_eval or args.do_predict)
+        if self.config is None or only_evaluates:
+            return None
         level = args.fp16_opt_level if (args.bf16 or args.fp16) and not on_cpu else "O0"
         return Workload(
             self.config,
@@ -87,9 +82,7 @@ def examine(recipe: str, parsed: tuple[Any, ...]) -> Job:
     if recipe == "pretrain":
         return _pretraining(*parsed)
     source, lora, data, _, args = parsed
-    if recipe == "finetune":
-        return _tuning(finetune, data.max_length, source, lora, data, args)
-    return _tuning(dpo, data.max_seq_len, source, lora, data, args)
+    return _tuning(finetune if recipe == "finetune" else dpo, source, lora, data, args)
 
 
 def _pretraining(source: PretrainModelArguments, data: TokenDataArguments, args: PretrainArguments) -> Job:
@@ -102,36 +95,29 @@ def _pretraining(source: PretrainModelArguments, data: TokenDataArguments, args:
     _check_run(job, source)
     if _is_given(data.input_dir):
         with job.attempt():
-            job.data = pretrain.open_corpus(data, args, vocabulary_size).describe((job.steps or 0) * job.global_batch)
+            job.data = pretrain.open_corpus(data, args, vocabulary_size).describe((job.steps or 0) * args.global_batch)
     return job
 
 
 def _tuning(
-    recipe: ModuleType,
-    limit: int,
-    source: ModelArguments,
-    lora: LoRAArguments,
-    data: RowArguments,
-    args: RecipeArguments,
+    recipe: ModuleType, source: ModelArguments, lora: LoRAArguments, data: RowArguments, args: RecipeArguments
 ) -> Job:
-    job = Job(args, length=limit, lora_rank=lora.lora_rank * lora.lora)
-    tokenizer: Tokenizer | None = rough_tokenizer()
+    job = Job(args, length=data.row_length, lora_rank=lora.lora_rank * lora.lora)
+    rough = rough_tokenizer()
+    tokenizer: Tokenizer | None = rough
     if _is_given(source.model_name_or_path):
         with job.attempt():
             job.config = base.read_config(source)
-            tokenizer = _tokenizer(job, source, data)
+            tokenizer = _tokenizer(job, source, data, rough)
+    job.is_estimated = tokenizer is rough
     _check_run(job, source, lora)
-    if job.config and lora.lora_path:
-        with job.attempt():
-            job.lora_rank = base.read_adapter(job.config, source.model_name_or_path, lora.lora_path).config.r
     # Without the model's config, the rows are read for one that takes any id.
-    config = job.config or AutoConfig.for_model("gpt2", vocab_size=1 << 30, n_positions=limit)
-    for split, is_used in {"train": args.do_train, "dev": args.do_eval, "test": args.do_predict}.items():
-        if is_used and (split != "test" or recipe is finetune):
+    config = job.config or AutoConfig.for_model("gpt2", vocab_size=1 << 30, n_positions=data.row_length)
+    for split in used_splits(args):
+        if split != "test" or recipe is finetune:
             with job.attempt():
-                packing = Packing(limit if data.zero_padding else None, data.greedy_zero_padding and split == "train")
                 files, encoder = recipe.files_of(data, split), recipe.encoder_for(config, tokenizer, data)
-                _note(job, split, survey(Source(files, data.data_encoding, encoder, packing, config.vocab_size)))
+                _note(job, split, survey(split_source(split, files, encoder, data, config)))
     return job
 
 
@@ -145,15 +131,17 @@ def _check_run(job: Job, source: ModelArguments, lora: LoRAArguments | None = No
     if job.config:
         with job.attempt():
             base.check_run(job.config, source, job.args, lora)
+        with job.attempt():
+            if adapter := base.stored_adapter(job.config, source, job.args, lora):
+                job.lora_rank = adapter.config.r
 
 
-def _tokenizer(job: Job, source: ModelArguments, data: RowArguments) -> Tokenizer | None:
+def _tokenizer(job: Job, source: ModelArguments, data: RowArguments, rough: Tokenizer) -> Tokenizer | None:
     tokenizer, folder = base.read_tokenizer(source, data.chat_template), Path(source.model_name_or_path).expanduser()
     if tokenizer or not folder.exists() or any(folder.glob("*.safetensors")) or any(folder.glob("*.pdparams")):
         return tokenizer
-    job.is_estimated = True
     job.warnings.append(f"{folder} has a config only, so text is counted as a token for every four characters.")
-    return rough_tokenizer()
+    return rough
 
 
 def _note(job: Job, split: str, found: Survey) -> None:
@@ -163,5 +151,9 @@ def _note(job: Job, split: str, found: Survey) -> None:
         job.warnings.append(f"{split} data: {found.counts.unshifted_rows} rows have unshifted labels, to be shifted.")
     if split == "train":
         job.rows, job.is_estimated = found.batch_rows, job.is_estimated or bool(found.unmeasured)
-        # Rows that were not measured may be as long as the limit allows.
-        job.length = max(found.counts.longest_row, job.length if found.unmeasured else 0)
+        if not found.unmeasured or found.counts.longest_row >= job.length:
+            job.length = found.counts.longest_row
+        else:
+            job.warnings.append(
+                f"Memory is counted for rows of {job.length:,} tokens, the limit, since not all rows were tokenized."
+            )

@@ -8,7 +8,6 @@ from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.preference import PreferenceEncoder
 from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
-from paddletrainer.recipes import base
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.dpo.arguments import DPOArguments, PreferenceDataArguments, PreferenceLossArguments
 from paddletrainer.recipes.splits import Prepared, prepare_splits, within_positions
@@ -37,11 +36,8 @@ def prepare(
     _: PreferenceLossArguments,
     args: DPOArguments,
 ) -> Prepared:
-    """Check the model's config and tokenize the pairs. It needs neither Paddle nor the weights."""
-    config = base.read_config(source)
-    base.check_run(config, source, args, lora)
-    encoder = encoder_for(config, base.read_tokenizer(source, data.chat_template), data)
-    return prepare_splits(config, encoder, lambda split: files_of(data, split), data.max_seq_len, data, args)
+    """It needs neither Paddle nor the weights."""
+    return prepare_splits(source, lora, data, args, encoder_for, files_of)
 
 
 def encoder_for(config: DecoderConfig, tokenizer: Tokenizer | None, data: PreferenceDataArguments) -> PreferenceEncoder:

@@ -10,7 +10,6 @@ from paddletrainer.data.tuning.rows import pad_rows
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
-from paddletrainer.recipes import base
 from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
 from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
 from paddletrainer.recipes.splits import Prepared, prepare_splits, within_positions
@@ -56,11 +55,8 @@ def prepare(
     _: UnbuiltArguments,
     args: FinetuneArguments,
 ) -> Prepared:
-    """Check the model's config and tokenize the data. It needs neither Paddle nor the weights."""
-    config = base.read_config(source)
-    base.check_run(config, source, args, lora)
-    encoder = encoder_for(config, base.read_tokenizer(source, data.chat_template), data)
-    return prepare_splits(config, encoder, lambda split: files_of(data, split), data.max_length, data, args)
+    """It needs neither Paddle nor the weights."""
+    return prepare_splits(source, lora, data, args, encoder_for, files_of)
 
 
 def encoder_for(config: DecoderConfig, tokenizer: Tokenizer | None, data: FinetuneDataArguments) -> SupervisedEncoder:

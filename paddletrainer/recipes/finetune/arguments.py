@@ -38,6 +38,10 @@ class FinetuneDataArguments(RowArguments):
         ):
             yield "dataset_name_or_path is required. Name the folder that holds train.json and dev.json."
 
+    @property
+    def row_length(self) -> int:
+        return self.max_length
+
 
 @dataclass
 class FinetuneArguments(TuningArguments):

@@ -82,7 +82,3 @@ class PretrainArguments(RecipeArguments):
             yield f"min_lr is {self.min_lr}, and min_learning_rate is {self.min_learning_rate}. Keep one."
         if self.eval_iters == 0:
             yield "eval_iters is 0. Make it positive, or -1 for the whole part."
-
-    @property
-    def global_batch(self) -> int:
-        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.dataset_world_size

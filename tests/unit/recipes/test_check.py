@@ -6,6 +6,7 @@ import pytest
 
 from paddletrainer.data.tokenizer_training import train_characters
 from paddletrainer.engine.replicas import sliced
+from paddletrainer.models import AutoModelForCausalLM, LoRAConfig, lora
 from paddletrainer.recipes import finetune
 from paddletrainer.recipes.check import main, memory, rows
 from tests.conftest import ROOT
@@ -70,6 +71,23 @@ def test_lora_trains_only_its_adapters(check):
         adapters,
         2 * adapters,
     ]
+
+
+def test_an_adapter_that_is_named_as_the_model_counts_as_lora_of_its_own_rank(check, tmp_path):
+    base, folder = REFERENCE / "llama", tmp_path / "adapter"
+    lora.attach(AutoModelForCausalLM.from_pretrained(base), LoRAConfig(r=2)).save_pretrained(folder)
+    expected = check("finetune", model_name_or_path=base, lora=True, lora_rank=2)["memory"]
+    assert check("finetune", model_name_or_path=folder)["memory"] == expected
+    assert check("finetune", model_name_or_path=folder, lora=True)["memory"] == expected
+    assert check("finetune", model_name_or_path=base, lora=True, lora_path=folder)["memory"] == expected
+    from_scratch = check("finetune", model_name_or_path=folder, continue_training=False)["memory"]
+    assert from_scratch["gradients"] == from_scratch["weights"]
+
+
+def test_a_job_that_only_evaluates_is_not_held_to_the_memory_of_training(check, tmp_path):
+    only_evaluation = {"do_train": False, "do_eval": True, "dev_dataset_path": tmp_path / "train.json"}
+    found = check("finetune", device_memory="80GB", **only_evaluation)
+    assert (found["problems"], found["memory"], found["steps"], found["steps_are_estimated"]) == ([], None, 0, False)
 
 
 def test_what_stage_3_leaves_whole_follows_the_engine():
@@ -150,6 +168,7 @@ def test_a_large_set_is_read_whole_but_tokenized_in_part(check, tmp_path, monkey
     found = check("finetune")
     assert found["data"][0].startswith("train: 64 rows; in the first ")
     assert (found["steps"], found["steps_are_estimated"]) == (8, True)
+    assert "Memory is counted for rows of 2,048 tokens" in found["warnings"][-1]
     with (tmp_path / "train.json").open("a") as file:
         file.write('{"input_ids": [1]}')
     assert "line 65" in check("finetune")["problems"][0]
