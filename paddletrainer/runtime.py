@@ -31,6 +31,8 @@ __all__ = [
 _THREADS = "OMP_NUM_THREADS"
 _IMPORT_NOISE = ("WARNING: OMP_NUM_THREADS set to", "PLEASE USE OMP_NUM_THREADS WISELY")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MKL_AVX2, _MKL_AVX512 = "5", "7"
+_AVX512_SETS = ("avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
 
 _users_threads: str | None = None
 
@@ -43,9 +45,15 @@ def before_paddle() -> None:
     _note_users_threads()
     os.environ.setdefault("GLOG_minloglevel", "2")
     warnings.filterwarnings("ignore", message="No ccache found")
-    if cpu_has("AuthenticAMD") and cpu_has("avx2"):
-        # Without this, the bundled MKL gives AMD its generic code, at under a third of the speed.
-        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+    for name, value in mkl_settings().items():
+        os.environ.setdefault(name, value)
+
+
+def mkl_settings() -> dict[str, str]:
+    """The bundled MKL gives AMD its generic code, at under a third of the speed, unless it is told which to take."""
+    if not (cpu_has("AuthenticAMD") and cpu_has("avx2")):
+        return {}
+    return {"MKL_DEBUG_CPU_TYPE": _MKL_AVX512 if all(map(cpu_has, _AVX512_SETS)) else _MKL_AVX2}
 
 
 def load_paddle() -> ModuleType:

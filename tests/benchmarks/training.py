@@ -86,7 +86,7 @@ def contestants(job, options, device):
 
 def run_peer(python, peer, job, options, device):
     # PaddleNLP gets what would speed it up, and would be left to its user to find.
-    favours = {"MKL_DEBUG_CPU_TYPE": "5"} if peer == "paddlenlp" and runtime.cpu_has("AuthenticAMD") else {}
+    favours = runtime.mkl_settings() if peer == "paddlenlp" else {}
     with tempfile.TemporaryDirectory() as output:
         settings = {"model": options.model, "data": options.data, "steps": options.steps, "device": device}
         flags = [word for key, value in (settings | {"output": output}).items() for word in (f"--{key}", value)]

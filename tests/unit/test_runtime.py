@@ -69,7 +69,14 @@ def test_a_containers_quota_limits_the_cores(monkeypatch, quota, expected):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "expected"), [("AuthenticAMD avx2", "5"), ("AuthenticAMD", None), ("Intel avx2", None)]
+    ("cpu", "expected"),
+    [
+        ("AuthenticAMD avx2 avx512f avx512cd avx512bw avx512dq avx512vl", "7"),
+        ("AuthenticAMD avx2 avx512f", "5"),
+        ("AuthenticAMD avx2", "5"),
+        ("AuthenticAMD", None),
+        ("Intel avx2", None),
+    ],
 )
 def test_mkl_takes_its_fast_path_on_amd(monkeypatch, cpu, expected):
     monkeypatch.setattr(os, "environ", {})

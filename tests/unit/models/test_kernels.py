@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import paddle
 import pytest
@@ -101,6 +103,18 @@ def test_an_error_in_any_thread_reaches_the_caller(monkeypatch):
     assert blocks.each(lambda task: 6 // task, [1, 2, 3]) == [6, 3, 2]
     with pytest.raises(ZeroDivisionError):
         blocks.each(lambda task: 6 // task, [1, 2, 0])
+
+
+def test_the_threads_keep_their_python_state_between_calls(monkeypatch):
+    monkeypatch.setattr(runtime, "cpu_threads", lambda: 2)
+    both, local = threading.Barrier(2, timeout=30), threading.local()
+
+    def count_calls(task):
+        both.wait()
+        local.calls = getattr(local, "calls", 0) + 1
+        return local.calls
+
+    assert [blocks.each(count_calls, [0, 1]) for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]
 
 
 def test_results_are_the_same_from_the_pool(monkeypatch):

@@ -7,6 +7,7 @@ others. Blocks do not depend on the number of threads, and so neither do results
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ _MOST_THREADS = 8
 # NumPy copies rows that are shorter than its buffer before it computes on them.
 _BUFFER_SIZE = 1024
 _ThreadBody = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_this_thread = threading.local()
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -39,8 +41,11 @@ def each(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     results: dict[int, Result] = {}
     errors: list[BaseException] = []
     waiting = iter(range(len(tasks)))
+    caller = threading.get_ident()
 
     def take_tasks(_: object = None) -> None:
+        if threading.get_ident() != caller:
+            _stay_known_to_python()
         buffer_size = np.setbufsize(_BUFFER_SIZE)
         try:
             # As in Paddle's kernels, what overflows becomes infinite without a word. The Trainer checks the outcome.
@@ -59,6 +64,16 @@ def each(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     if errors:
         raise errors[0]
     return [results[index] for index in range(len(tasks))]
+
+
+def _stay_known_to_python() -> None:
+    """Python builds a foreign thread's state for each call and then frees it, unless a claim on it is left open.
+
+    That maps and unmaps memory each time, and would add a third to the time of attention.
+    """
+    if not hasattr(_this_thread, "is_claimed"):
+        ctypes.pythonapi.PyGILState_Ensure()
+        _this_thread.is_claimed = True
 
 
 @functools.cache
