@@ -1,4 +1,5 @@
 import contextlib
+import weakref
 
 import numpy as np
 import paddle
@@ -7,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddletrainer import Trainer, TrainingArguments, nested
+from paddletrainer.distributed.group import Group
 from paddletrainer.errors import UserError
-from paddletrainer.models import AutoConfig, AutoModelForCausalLM, kernels, lora, precision, shapes
+from paddletrainer.models import AutoConfig, AutoModelForCausalLM, cross_entropy, kernels, lora, precision, shapes
 from paddletrainer.models.head import Head
 from tests import toys
 from tests.unit.models import tiny
@@ -51,6 +53,38 @@ def test_a_loss_on_sample_scores_has_the_right_gradients(chunks):
     assert found.sample_label_counts.tolist() == (BATCH["labels"] >= 0).sum(1).tolist()
     losses = ((scores * factors).sum() for scores in (found.sample_log_probs, expected))
     tiny.assert_close(*(tiny.gradients(model, loss) for loss in losses), 1e-10)
+
+
+@pytest.mark.skipif(paddle.device.cuda.device_count() > 0, reason="watches the memory of the host")
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_the_loss_holds_one_chunk_of_logits_at_a_time(monkeypatch, per_sample):
+    model, matmul, made, held = tiny.load(), kernels.matmul, [], []
+    vocab_size = model.config.vocab_size
+
+    def watched(a, b, transpose_a=False, transpose_b=False):
+        result = matmul(a, b, transpose_a, transpose_b)
+        if not transpose_b or b.shape[0] != vocab_size:
+            return result
+        # The array lives for as long as any tensor uses its memory, which a tensor's own reference would not show.
+        array = result.numpy()
+        made.append(weakref.ref(array))
+        held.append(sum(logits().size for logits in made if logits() is not None))
+        return paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+
+    monkeypatch.setattr(shapes, "logits_at_once", lambda *_: 3 * vocab_size)
+    monkeypatch.setattr(kernels, "matmul", watched)
+    model(**BATCH, per_sample=per_sample)[0].sum().backward()
+    assert len(held) >= (BATCH["labels"] >= 0).sum() / 3 > 1
+    assert max(held) <= 3 * vocab_size
+
+
+@pytest.mark.parametrize("vocab_size", [128, 49152, 2**20])
+@pytest.mark.parametrize("tokens", [1, 8192, 2**17])
+def test_a_chunk_of_logits_is_bounded_whatever_the_vocabulary_and_length(vocab_size, tokens):
+    targets = cross_entropy.Targets(np.zeros(tokens, int), range(vocab_size), vocab_size, Group())
+    found = targets.chunks(paddle.zeros([1, 8192]).cpu())
+    assert [chunk.start for chunk in found] + [tokens] == [0] + [chunk.stop for chunk in found]
+    assert all(0 < (chunk.stop - chunk.start) * vocab_size <= 2**25 for chunk in found)
 
 
 @pytest.mark.parametrize("second", [0, 1])
