@@ -66,7 +66,7 @@ def _from_hub(name: str, weights: bool) -> Path:
     if cached and all(isinstance(file, str) for file in cached):
         return Path(str(cached[0])).parent
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_terminal_bar()))
     except Exception as error:
         raise _unavailable(name, error) from None
 
@@ -80,6 +80,17 @@ def _listing(name: str) -> Any:
         return hub.model_info(name, timeout=_PATIENCE_SECONDS)
     except Exception as error:  # The errors of the hub's HTTP library have no base class in common with its own.
         return error
+
+
+def _terminal_bar() -> Any:
+    """The hub's progress bar, which on its own would also draw into a pipe or a file."""
+    from huggingface_hub.utils import tqdm
+
+    class TerminalBar(tqdm):
+        def __init__(self, *arguments: Any, disable: bool | None = None, **options: Any) -> None:
+            super().__init__(*arguments, disable=disable, **options)
+
+    return TerminalBar
 
 
 def _unavailable(name: str, error: Exception) -> UserError:

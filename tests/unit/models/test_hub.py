@@ -72,3 +72,8 @@ def test_a_path_is_not_looked_for_on_the_hub(name):
 def test_a_file_is_not_a_folder():
     with pytest.raises(UserError, match="is a file"):
         hub.resolve(__file__)
+
+
+def test_a_download_draws_no_bar_into_a_pipe(capsys):
+    assert list(hub._terminal_bar()(range(3), desc="Fetching")) == [0, 1, 2]
+    assert capsys.readouterr() == ("", "")
