@@ -135,8 +135,12 @@ class Checkpoints:
         self._source = source if self._is_training else None
         resume.load_weights(source, engine)
 
-    def read_progress(self, folder: Path) -> Progress | None:
+    def stored_progress(self, folder: Path) -> Progress | None:
         """Where the stored run stood, or None if this one is to count from 0."""
+        return resume.stored_progress(self._opened(folder))
+
+    def read_progress(self, folder: Path) -> Progress | None:
+        """`stored_progress`, to resume from. The user is told so, and what has changed since."""
         return resume.read_progress(self._opened(folder))
 
     def load_training_state(self, folder: Path, engine: Engine, callbacks: Iterable[Any]) -> RandomState | None:

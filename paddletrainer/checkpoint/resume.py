@@ -17,7 +17,7 @@ from paddletrainer.errors import UserError
 from paddletrainer.logs import notice, warn_once
 from paddletrainer.state import Progress, TrainerState
 
-__all__ = ["load_training_state", "load_weights", "newest_whole", "read_progress", "verified"]
+__all__ = ["load_training_state", "load_weights", "newest_whole", "read_progress", "stored_progress", "verified"]
 
 
 def verified(folder: Path, args: TrainingArguments, world: Group) -> Source:
@@ -54,12 +54,15 @@ def load_weights(source: Source, engine: Engine) -> None:
     weights.load(engine, weights.of_model(engine), stored, masters, source.folder)
 
 
+def stored_progress(source: Source) -> Progress | None:
+    return source.progress() if _goes_on(source) else None
+
+
 def read_progress(source: Source) -> Progress | None:
-    args = source.args
-    if args.ignore_load_lr_and_optim or not source.holds_run:
+    args, progress = source.args, stored_progress(source)
+    if progress is None:
         notice(f"Training starts at step 0, with the weights of {source.folder}.")
         return None
-    progress = source.progress()
     notice(f"Resuming from {source.folder}, after step {progress.state.global_step}.")
     before, now = settings_of(args) | source.settings(), settings_of(args)
     if before["global_batch"] != now["global_batch"]:
@@ -78,7 +81,7 @@ def read_progress(source: Source) -> Progress | None:
 
 
 def load_training_state(source: Source, engine: Engine, callbacks: Iterable[Any]) -> RandomState | None:
-    if not source.holds_run or source.args.ignore_load_lr_and_optim:
+    if not _goes_on(source):
         return None
     world, model, now = engine.topology.world, engine.model, settings_of(source.args)
     with together(world):
@@ -92,6 +95,11 @@ def load_training_state(source: Source, engine: Engine, callbacks: Iterable[Any]
     with together(world):
         source.restore_callbacks(engine, callbacks)
         return source.random_state(engine)
+
+
+def _goes_on(source: Source) -> bool:
+    """Whether the stored run continues, or only lends its weights to a new one."""
+    return source.holds_run and not source.args.ignore_load_lr_and_optim
 
 
 def _find_best_again(state: TrainerState, resumed: Path) -> None:

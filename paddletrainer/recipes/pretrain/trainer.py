@@ -53,7 +53,7 @@ class PretrainingTrainer(LanguageModelTrainer):
 
     def _run(self, checkpoint: Path | None, ignore_keys_for_eval: Any) -> Loop:
         # The steps before a checkpoint may have had another global batch, so only it can say how many rows are needed.
-        done = (checkpoint and self._checkpoints.read_progress(checkpoint)) or Progress()
+        done = (checkpoint and self._checkpoints.stored_progress(checkpoint)) or Progress()
         steps_left = max(self.args.max_steps - done.state.global_step, 0)
         if self._corpus:
             rows = done.position.rows + steps_left * self.args.global_batch

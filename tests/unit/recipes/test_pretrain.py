@@ -60,6 +60,7 @@ def test_a_rerun_resumes_exactly_in_a_mixture_of_several_epochs(folder, caplog):
     assert (cut / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
     assert [logged(cut, key) for key in ("loss", "eval_loss")] == [logged(whole, key) for key in ("loss", "eval_loss")]
     assert "another order" not in caplog.text
+    assert caplog.text.count("Resuming from") == 1
 
 
 @pytest.mark.parametrize("saving", [{"save_steps": 2}, {"save_strategy": "epoch"}])
