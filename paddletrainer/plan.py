@@ -57,4 +57,5 @@ class Plan:
             return args.eval_steps
         if args.eval_steps and self.max_steps // args.eval_steps >= wanted:
             return args.eval_steps
-        return max(10, self.max_steps // wanted // 10 * 10)
+        fitted = max(10, self.max_steps // wanted // 10 * 10)
+        return min(fitted, args.eval_steps or fitted)

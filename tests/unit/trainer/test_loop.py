@@ -178,11 +178,12 @@ def test_memory_figures_appear_when_asked_for(tmp_path):
     assert "eval_mem_cpu_alloc_delta" in trainer.evaluate()
 
 
-def test_minimum_eval_times_shortens_the_interval(tmp_path):
-    settings = {"do_eval": True, "logging_steps": 500, "minimum_eval_times": 2, "max_steps": 25}
+@pytest.mark.parametrize(("interval", "times", "expected"), [(500, 2, [10, 20]), (8, 5, [8, 16, 24])])
+def test_minimum_eval_times_only_shortens_the_interval(tmp_path, interval, times, expected):
+    settings = {"do_eval": True, "logging_steps": interval, "minimum_eval_times": times, "max_steps": 25}
     trainer = build(tmp_path, Line(), line_rows(2), eval_dataset=line_rows(1), **settings)
     trainer.train()
-    assert [entry["global_step"] for entry in trainer.state.log_history if "eval_loss" in entry] == [10, 20]
+    assert [entry["global_step"] for entry in trainer.state.log_history if "eval_loss" in entry] == expected
 
 
 def test_past_index_feeds_an_output_to_the_next_call(tmp_path):
