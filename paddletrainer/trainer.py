@@ -31,7 +31,7 @@ from paddletrainer.engine.optimizers import as_list, rate_of, schedule_of
 from paddletrainer.errors import UserError
 from paddletrainer.evaluation import Evaluation, gather_rows, pad_across
 from paddletrainer.logbook import rates
-from paddletrainer.logs import notice
+from paddletrainer.logs import close_bars, notice
 from paddletrainer.loop import Loop
 from paddletrainer.memory import MemoryTracker
 from paddletrainer.nested import map_leaves, to_tensors
@@ -248,6 +248,9 @@ class Trainer:
         self.is_in_train = True
         try:
             yield
+        except BaseException:
+            close_bars()
+            raise
         finally:
             self.is_in_train = False
 

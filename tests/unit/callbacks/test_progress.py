@@ -8,6 +8,7 @@ from paddletrainer.arguments import TrainingArguments, planning
 from paddletrainer.callbacks.progress import PrinterCallback, ProgressCallback
 from paddletrainer.errors import UserError
 from paddletrainer.state import TrainerControl, TrainerState
+from tests.toys import Line, build, line_rows
 
 
 class Terminal(io.StringIO):
@@ -71,6 +72,16 @@ def test_an_error_ends_the_bar_and_stands_below_it(monkeypatch):
     assert cli.run(lambda _: show_run(Failing()), []) == 1
     bar, error, end = screen.getvalue().split("\n")
     assert ("3/4" in bar, error, end) == (True, "error: Mend it.", "")
+
+
+def test_a_scripts_traceback_starts_below_the_bar(monkeypatch, tmp_path):
+    screen = Terminal()
+    monkeypatch.setattr(sys, "stderr", screen)
+    trainer = build(tmp_path, Line(), line_rows(2), disable_tqdm=False)
+    trainer.compute_loss = lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert "%|" in screen.getvalue().splitlines()[-1] and screen.getvalue().endswith("\n")
 
 
 def test_logs_with_timers_are_printed_above_the_bar(monkeypatch):
