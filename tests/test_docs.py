@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,19 +14,25 @@ from tests.toy_text import TEMPLATE
 from tests.tuning_runs import workspace
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = {
-    page.name: blocks
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
-}
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+def commands(page, name):
+    """The words after the command's name, wherever the page shows it in full."""
+    lines = re.findall(rf"^python -m paddletrainer ({name} [^|\n]*)$", PAGES[page].replace("\\\n", ""), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in EXAMPLES[page]:
+    for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), namespace)
 
 
@@ -32,8 +40,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_job_of_the_start_page_runs(tmp_path, monkeypatch):
     """A tiny model stands in the place of the hub's. The launcher has tests of its own, so its command runs alone."""
     pytest.importorskip("matplotlib")
-    page = (ROOT / "docs" / "index.md").read_text(encoding="utf-8")
-    chat, job = re.findall(r"^```json\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    chat, job = blocks("index.md", "json")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model = Path(json.loads(job)["model_name_or_path"])
@@ -43,10 +50,42 @@ def test_the_job_of_the_start_page_runs(tmp_path, monkeypatch):
     Path("chats").mkdir()
     Path("chats/train.json").write_text(chat * 8)
     Path("chats/dev.json").write_text(chat)
-    script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    script = "".join(blocks("index.md", "sh"))
     for command in re.findall(r"^paddletrainer (?:launch .* -m paddletrainer )?(.*)", script, re.MULTILINE):
         assert cli.main(shlex.split(command)) == 0, command
     assert Path("report.html").exists() and Path("model/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_pipeline_script_runs_on_two_processes(tmp_path):
+    (tmp_path / "train.py").write_text(*blocks("parallel.md", "py"))
+    command = [sys.executable, "-m", "paddletrainer", "launch", "--nproc", "2", "train.py"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+    assert "train_loss" in (tmp_path / "out/metrics.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_check_prints_what_its_page_shows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("llm").symlink_to(ROOT / "llm")
+    Path("input.txt").write_text("To be, or not to be.\n" * 20_000)
+    assert cli.main(commands("pretraining.md", "preprocess")[0]) == 0
+    assert cli.main(*commands("check.md", "check")) == 0
+    shown = re.search(r"^model .*?^No problems found.$", PAGES["check.md"], re.DOTALL | re.MULTILINE)[0]
+    printed = capsys.readouterr().out
+    assert [line for line in shown.splitlines() if line.removesuffix("...").strip() not in printed] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in cli.COMMANDS if name not in ("launch", "check")])
+def test_the_commands_that_are_shown_have_real_flags_and_configs(name, capsys):
+    shown = rf"^(?:python -m )?(?:paddletrainer (?:launch .* )?{name}|.*llm.run_{name}) (.*)"
+    words = " ".join(re.findall(shown, "".join(PAGES.values()).replace("\\\n", ""), re.MULTILINE))
+    with pytest.raises(SystemExit):
+        cli.main([name, "--help"])
+    known = capsys.readouterr().out
+    assert [flag for flag in re.findall(r"--[a-z]\w+", words) if flag not in known] == []
+    assert [path for path in re.findall(r"llm/\S+", words) if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.slow
