@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import paddle
 import pytest
 
 from paddletrainer import UserError, default_data_collator
@@ -37,6 +38,24 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, callbacks=[twice])
     assert steps_in(tmp_path) == [1, 2]
+
+
+def test_a_second_ctrl_c_in_a_backward_pass_is_an_interrupt_too(tmp_path):
+    class Interrupted(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context, loss):
+            return loss.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    trainer = build(tmp_path)
+    compute_loss = trainer.compute_loss
+    trainer.compute_loss = lambda *given: Interrupted.apply(compute_loss(*given))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
 
 
 def test_a_forked_helper_can_still_be_ended(tmp_path):
