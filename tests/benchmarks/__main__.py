@@ -1,6 +1,7 @@
 """Runs the benchmarks, one after another. The machine should be idle. docs/performance.md explains the method."""
 
 import argparse
+import os
 import platform
 import subprocess
 import sys
@@ -64,6 +65,8 @@ def run(job, options, devices):
 
 
 def main():
+    # With several cards, transformers would take a batch on each.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     options, gpu = parse(), gpu_name()
     devices = ["cpu", "gpu"] if gpu else ["cpu"]
     if {*options.jobs} & {*training.TITLES, "long_rows", "scaling"}:

@@ -11,14 +11,16 @@ TRIES = 5
 
 
 def product_seconds(paddle, rows, inputs, outputs, trains_weight):
+    from paddletrainer.models.kernels import matmul  # writes into the pool: page faults are no part of the floor
+
     x, weight, gradient = (paddle.ones(shape) for shape in ([rows, inputs], [inputs, outputs], [rows, outputs]))
     times = []
     for _ in range(TRIES):
         started = time.perf_counter()
-        paddle.matmul(x, weight)
-        paddle.matmul(gradient, weight, transpose_y=True)
+        matmul(x, weight)
+        matmul(gradient, weight, transpose_b=True)
         if trains_weight:
-            paddle.matmul(x, gradient, transpose_x=True)
+            matmul(x, gradient, transpose_a=True)
         times.append(time.perf_counter() - started)
     return min(times)
 

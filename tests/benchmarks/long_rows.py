@@ -5,6 +5,8 @@ import sys
 
 import numpy as np
 
+from paddletrainer import runtime
+
 LENGTHS = (4096, 8192)
 # A few layers show how memory grows as well as all would, in a fraction of the time.
 LAYERS = 4
@@ -18,6 +20,7 @@ def resident_gib(field):
 def gib_above_weights(model_folder, length):
     from paddletrainer.models import AutoConfig, AutoModelForCausalLM
 
+    runtime.select_device("cpu")
     config = AutoConfig.from_pretrained(model_folder, num_hidden_layers=LAYERS)
     model = AutoModelForCausalLM.from_config(config)
     for layer in model.model.layers.values():

@@ -4,7 +4,7 @@ from statistics import median
 
 from tests.benchmarks import measuring, workloads
 
-MICRO_BATCHES, STEPS = 8, 2
+MICRO_BATCHES, STEPS = 8, 3
 
 
 def speed(options, rows, processes):
