@@ -25,6 +25,9 @@ def parse():
     parser.add_argument("--peers", nargs="*", choices=list(peers.VARIABLES), default=list(peers.VARIABLES))
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side, of which the median counts")
     parser.add_argument("--steps", type=int, default=8, help="updates in a run, of which the first is warm-up")
+    parser.add_argument(
+        "--side_by_side", action="store_true", help="keep all sides of a job in memory, and give them short turns"
+    )
     parser.add_argument("--model", default=workloads.MODEL, help="a folder of SmolLM2-135M, in place of the hub's")
     parser.add_argument(
         "--data", type=Path, default=ROOT.parent / "shared/data/gsm8k", help="a folder with GSM8K as train.json"

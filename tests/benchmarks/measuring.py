@@ -1,26 +1,32 @@
 """Running a training command, and watching it from outside, the same way for us and for the peers."""
 
 import json
+import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from paddletrainer import runtime
 from tests.benchmarks import workloads
 
-POLL_SECONDS = 0.02
+POLL_SECONDS, TURN_SECONDS = 0.02, 0.25
 
 
 @dataclass
 class Run:
-    #: For each update, its log, and the seconds from the command to its end.
-    logs: list
-    ends: list
-    peak_gib: float
+    process: subprocess.Popen
+    metrics: Path
+    #: For each update, its log, and the seconds that the process had run at its end.
+    logs: list = field(default_factory=list)
+    ends: list = field(default_factory=list)
+    seconds: float = 0.0
+    peak_gib: float = 0.0
 
     @property
     def losses(self):
@@ -30,26 +36,58 @@ class Run:
         """Tokens a second. The first update is warm-up."""
         return sum(tokens_of_updates[1:]) / (self.ends[-1] - self.ends[0])
 
+    def watch(self, limit=math.inf):
+        """Let the process run until it ends, or for `limit` seconds."""
+        before, started = self.seconds, time.perf_counter()
+        os.kill(self.process.pid, signal.SIGCONT)
+        while self.seconds - before < limit:
+            time.sleep(POLL_SECONDS)
+            ended, status, usage = os.wait4(self.process.pid, os.WNOHANG)
+            self.logs, self.seconds = _logs(self.metrics), before + time.perf_counter() - started
+            self.ends += [self.seconds] * (len(self.logs) - len(self.ends))
+            if ended:
+                self.process.returncode = os.waitstatus_to_exitcode(status)
+                self.peak_gib = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+                return
+        os.kill(self.process.pid, signal.SIGSTOP)
 
-def watch(command, output, threads=None, **environment):
-    """Run a command that logs its updates to `output`/metrics.jsonl."""
+
+def alone(job):
+    with job as run:
+        run.watch()
+    return run
+
+
+def side_by_side(jobs):
+    """The jobs take short turns and stay at the same update, so that a machine whose speed drifts slows all alike."""
+    with ExitStack() as stack:
+        runs = [stack.enter_context(job) for job in jobs]
+        while waiting := [run for run in runs if run.process.returncode is None]:
+            fewest = min(len(run.ends) for run in waiting)
+            for run in waiting:
+                if len(run.ends) == fewest:
+                    run.watch(TURN_SECONDS)
+    return runs
+
+
+@contextmanager
+def job(command, output, threads=None, **environment):
+    """A command that logs its updates to `output`/metrics.jsonl. It runs only while it is watched."""
+    command = list(map(str, command))
     environment = os.environ | {"OMP_NUM_THREADS": str(threads or runtime.usable_cores())} | environment
     with tempfile.TemporaryFile("w+") as printed:
-        started, ends = time.perf_counter(), []
-        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=printed, stderr=subprocess.STDOUT)
-        while process.returncode is None:
-            time.sleep(POLL_SECONDS)
-            ended, status, usage = os.wait4(process.pid, os.WNOHANG)
-            logs = _logs(output / "metrics.jsonl")
-            ends += [time.perf_counter() - started] * (len(logs) - len(ends))
-            if ended:
-                process.returncode = os.waitstatus_to_exitcode(status)
+        process = subprocess.Popen(command, env=environment, stdout=printed, stderr=subprocess.STDOUT)
+        try:
+            process.send_signal(signal.SIGSTOP)
+            yield Run(process, output / "metrics.jsonl")
+        finally:
+            process.kill()
         if process.returncode:
             printed.seek(0)
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{printed.read()[-4000:]}")
-    return Run(logs, ends, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20))
+            sys.exit(f"{' '.join(command)} failed:\n{printed.read()[-4000:]}")
 
 
+@contextmanager
 def finetune(model, data, rows_per_step, steps, *flags, processes=1, threads=None):
     """Our fine-tuning command. `data` is a folder, or rows of ids and shifted labels."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -74,7 +112,8 @@ def finetune(model, data, rows_per_step, steps, *flags, processes=1, threads=Non
         command = [sys.executable, "-m", "paddletrainer"]
         command += ["launch", "--nproc", processes, "-m", "paddletrainer"] if processes > 1 else []
         command += ["finetune", *(word for key, value in settings.items() for word in (f"--{key}", value)), *flags]
-        return watch(command, output, threads)
+        with job(command, output, threads) as run:
+            yield run
 
 
 def _logs(path):

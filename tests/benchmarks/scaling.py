@@ -9,7 +9,7 @@ MICRO_BATCHES, STEPS = 8, 3
 
 def speed(options, rows, processes):
     flags = ["--gradient_accumulation_steps", MICRO_BATCHES, "--device", "cpu"]
-    run = measuring.finetune(options.model, rows, 1, STEPS, *flags, processes=processes, threads=1)
+    run = measuring.alone(measuring.finetune(options.model, rows, 1, STEPS, *flags, processes=processes, threads=1))
     return run.speed([processes * MICRO_BATCHES * workloads.PRETRAINING_LENGTH] * STEPS)
 
 

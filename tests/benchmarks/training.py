@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -40,8 +41,10 @@ def compare(job, options, device):
     runners = contestants(job, options, device)
     runs = {name: [] for name in runners}
     for _ in range(options.repeats):
-        for name, runner in runners.items():
-            runs[name].append(runner())
+        jobs = [runner() for runner in runners.values()]
+        done = measuring.side_by_side(jobs) if options.side_by_side else map(measuring.alone, jobs)
+        for each, run in zip(runs.values(), done, strict=True):
+            each.append(run)
     figures = {
         name: {
             "speed": median(run.speed(tokens) for run in each),
@@ -77,21 +80,23 @@ def contestants(job, options, device):
         )
 
     def theirs(peer, variant=""):
-        return lambda: run_peer(options.peers[peer], peer + variant, job, options, device)
+        return lambda: peer_job(options.peers[peer], peer + variant, job, options, device)
 
     runners = {OURS: ours()} | ({RELEASING: ours("--release_grads")} if job == "full" else {})
     runners |= {peer: theirs(peer) for peer in options.peers}
     return runners | ({FLAT: theirs("transformers", "-flat")} if job == "full" and "transformers" in runners else {})
 
 
-def run_peer(python, peer, job, options, device):
+@contextmanager
+def peer_job(python, peer, job, options, device):
     # PaddleNLP gets what would speed it up, and would be left to its user to find.
     favours = runtime.mkl_settings() if peer == "paddlenlp" else {}
     with tempfile.TemporaryDirectory() as output:
         settings = {"model": options.model, "data": options.data, "steps": options.steps, "device": device}
         flags = [word for key, value in (settings | {"output": output}).items() for word in (f"--{key}", value)]
         command = [python, Path(__file__).with_name("peer_job.py"), peer, job, *flags]
-        return measuring.watch(command, Path(output), **favours)
+        with measuring.job(command, Path(output), **favours) as run:
+            yield run
 
 
 def print_ratios(job, figures, with_targets):
