@@ -62,7 +62,8 @@ def compare(job, options, device):
     print_ratios(job, figures, with_targets=device == "cpu")
     if device == "cpu":
         print_floor(job, options.model, updates[1:], figures[OURS]["speed"])
-        print_data_wait(runs[OURS][0].logs[1:])
+        if not options.side_by_side:  # our timers would count the others' turns
+            print_data_wait(runs[OURS][0].logs[1:])
         if job != "lora" and "transformers" in runs:
             check_losses(runs[OURS][0].losses, runs["transformers"][0].losses)
 
