@@ -5,6 +5,7 @@ import os
 import random
 import struct
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -171,8 +172,13 @@ def wandb_history(file):
 @pytest.mark.slow
 def test_wandb(caplog):
     wandb = pytest.importorskip("wandb")
+
+    def finish():
+        wandb.finish()
+        time.sleep(1)  # older versions name a run's folder by the second, and would overwrite the first part
+
     try:
-        interrupt_and_resume("wandb", caplog, between=wandb.finish)
+        interrupt_and_resume("wandb", caplog, between=finish)
     finally:
         wandb.teardown()
     files = sorted(Path("out/runs/wandb").glob("offline-run-*/*.wandb"))
