@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,16 @@ def _stack(key: str, rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
 
 @dataclass
 class DataCollatorWithPadding:
-    """Pads to the longest row: tokens as the tokenizer does, and a label for each token with -100."""
+    """Pads to the longest row: tokens as the tokenizer does, and a label for each token with -100.
+
+    The keywords are those of the tokenizer's `pad`.
+    """
 
     tokenizer: Any
+    _: KW_ONLY
+    padding: bool | str = True
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
         if not isinstance(rows[0], Mapping) or "input_ids" not in rows[0]:
@@ -66,6 +73,8 @@ class DataCollatorWithPadding:
         lacks_pad_token = "input_ids" in fills and getattr(self.tokenizer, "pad_token_id", None) is None
         if hasattr(self.tokenizer, "pad") and not lacks_pad_token:
             self._let_tokenizer_pad(padded)
+        elif self._pad_keywords not in ({"padding": True}, {"padding": "longest"}):
+            raise UserError(f"{self._pad_keywords} needs a tokenizer with a pad method and a pad_token.")
         elif "input_ids" not in fills and len(set(lengths)) > 1:
             raise UserError("The rows differ in length, but the tokenizer has no pad token. Set its pad_token.")
         elif "attention_mask" in getattr(self.tokenizer, "model_input_names", ["attention_mask"]):
@@ -77,13 +86,18 @@ class DataCollatorWithPadding:
                 row[key] = self._pad(row[key], longest - len(row[key]), fill)
         return default_data_collator(padded)
 
+    @property
+    def _pad_keywords(self) -> dict[str, Any]:
+        names = ("padding", "max_length", "pad_to_multiple_of")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
     def _let_tokenizer_pad(self, rows: list[dict[str, Any]]) -> None:
         """Call the tokenizer's `pad`, which handles masks with several axes. It needs lists, and skips labels."""
         keys = [key for key, value in rows[0].items() if np.ndim(value) and key not in ("labels", *_LABEL_KEYS)]
         inputs = [
             {key: row[key] if np.ndim(row[key]) > 1 else np.asarray(row[key]).tolist() for key in keys} for row in rows
         ]
-        for key, column in self.tokenizer.pad(inputs, padding=True).items():
+        for key, column in self.tokenizer.pad(inputs, **self._pad_keywords).items():
             for row, value in zip(rows, column, strict=True):
                 row[key] = np.asarray(value, row[key].dtype) if isinstance(row.get(key), np.ndarray) else value
 

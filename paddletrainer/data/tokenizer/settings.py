@@ -7,6 +7,7 @@ import tokenizers
 
 from paddletrainer.errors import UserError
 
+Token = str | tokenizers.AddedToken
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 # In this order transformers gives ids to the tokens that the vocabulary lacks.
@@ -46,6 +47,26 @@ def special_tokens(settings: Mapping[str, Any]) -> list[str]:
     """Return all special tokens that the normalized settings name."""
     tokens = *map(settings.get, _NAMED), *settings.get(_UNNAMED, ()), *settings.get(_EXTRA, {}).values()
     return list(dict.fromkeys(filter(None, tokens)))
+
+
+def with_special_tokens(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[Token]]:
+    """Return the settings with the given special tokens, and those tokens in the order in which they get ids."""
+    if not isinstance(given, Mapping):
+        raise UserError(f'add_special_tokens takes a dict, such as {{"{_UNNAMED}": {given!r:.80}}}.')
+    changed, tokens = normalized(settings, "The tokenizer"), []
+    for key, value in given.items():
+        if key in _NAMED:
+            tokens.append(value)
+            changed[key] = str(value)
+        elif key in (_UNNAMED, _EXTRA) and isinstance(value, list | tuple):
+            tokens += value
+            changed[_UNNAMED] = list(dict.fromkeys([*changed.get(_UNNAMED, ()), *map(str, value)]))
+        else:
+            raise UserError(
+                f"add_special_tokens got {key!r}: {value!r:.80}. Give a list under {_UNNAMED}, or one token under "
+                f"{', '.join(_NAMED)}."
+            )
+    return changed, tokens
 
 
 def tokens_around_text(backend: tokenizers.Tokenizer) -> dict[str, bool]:

@@ -2,22 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tokenizers
 
-from paddletrainer.data.chat import ChatTemplate, Message
+from paddletrainer.data.chat import ChatTemplate
+from paddletrainer.data.tokenizer import batches
+from paddletrainer.data.tokenizer.batches import BatchEncoding, checked_side
 from paddletrainer.data.tokenizer.files import read_backend, read_settings
-from paddletrainer.data.tokenizer.settings import for_saving
+from paddletrainer.data.tokenizer.settings import Token, for_saving, with_special_tokens
 from paddletrainer.data.tokenizer.templates import DEFAULT, TEMPLATE_FILES, as_setting, by_name, read_chat_templates
 from paddletrainer.errors import UserError
 
 SelfTokenizer = TypeVar("SelfTokenizer", bound="Tokenizer")
 
 _SUPERSEDED_FILES = ("special_tokens_map.json", "added_tokens.json", *TEMPLATE_FILES)
+_TOKEN_ATTRIBUTES = ("bos_token", "eos_token", "pad_token")
+_BATCH_KEYWORDS = ("padding", "truncation", "max_length", "pad_to_multiple_of", "padding_side", "return_tensors")
+_NO_LIMIT = 10**20  # transformers stores a number above this for a tokenizer without a limit.
 
 
 class Tokenizer:
@@ -33,6 +39,9 @@ class Tokenizer:
         self.chat_templates = by_name(settings.pop("chat_template", None))
         self._compiled: dict[str, ChatTemplate] = {}
         self.padding_side: str = settings.get("padding_side", "right")
+        self.truncation_side: str = settings.get("truncation_side", "right")
+        #: The length to which `truncation=True` cuts a text if there is no `max_length`.
+        self.model_max_length: int = settings.get("model_max_length") or _NO_LIMIT
         self.bos_token: str | None = settings.get("bos_token")
         self.eos_token: str | None = settings.get("eos_token")
         self.pad_token: str | None = settings.get("pad_token")
@@ -66,29 +75,134 @@ class Tokenizer:
     def __len__(self) -> int:
         return self.backend.get_vocab_size()
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> dict[str, Any]:
-        """Return `input_ids` and `attention_mask` of one text or of several, as lists."""
-        if isinstance(text, str):
-            return {key: rows[0] for key, rows in self([text], add_special_tokens).items()}
-        rows = self.encode_batch(text, add_special_tokens)
-        return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        add_special_tokens: bool = True,
+        *,
+        text_pair: str | Sequence[str] | None = None,
+        padding: bool | str = False,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        **pad_keywords: Any,
+    ) -> BatchEncoding:
+        """Return `input_ids` and `attention_mask` of one text or of several. `pad` has the other keywords.
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        Truncation keeps the special tokens. As in transformers, `max_length` alone switches it on.
+        """
+        if isinstance(add_special_tokens, str | Sequence):
+            raise UserError("The tokenizer's second parameter is add_special_tokens. Pass a second text as text_pair=.")
+        if truncation is None and max_length is not None and not batches.padding_strategy(padding):
+            truncation = True
+        with self._truncating(batches.truncation_strategy(truncation), max_length, text_pair, add_special_tokens):
+            rows = self.encode_batch(_texts(text, text_pair), add_special_tokens)
+        batch = self.pad({"input_ids": rows}, padding, max_length, **pad_keywords)
+        is_flat = isinstance(text, str) and not pad_keywords.get("return_tensors")
+        return BatchEncoding({key: column[0] for key, column in batch.items()}) if is_flat else batch
+
+    def pad(
+        self,
+        encoded_inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        padding: bool | str = True,
+        max_length: int | None = None,
+        *,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        return_attention_mask: bool | None = None,
+        return_tensors: str | None = None,
+    ) -> BatchEncoding:
+        """Pad a list of rows, or a dict of columns, to the longest row or with "max_length" to that length.
+
+        `return_tensors` is "pd" for Paddle's tensors, "np" for arrays, or None for lists. Labels are not padded.
+        """
+        columns, is_single = batches.as_columns(encoded_inputs)
+        lengths = [len(row) for row in columns["input_ids"]]
+        if return_attention_mask is not False:
+            columns.setdefault("attention_mask", [[1] * length for length in lengths])
+        if strategy := batches.padding_strategy(padding):
+            length = max(lengths, default=0) if strategy == "longest" else self._limit(max_length, "padding")
+            length += -length % (batches.checked_count("pad_to_multiple_of", pad_to_multiple_of) or 1)
+            fills = {"input_ids": self.pad_token_id, "attention_mask": 0, "token_type_ids": 0, "special_tokens_mask": 1}
+            batches.pad_columns(columns, fills, length, checked_side("padding_side", padding_side or self.padding_side))
+        return batches.as_batch(columns, is_single, return_tensors)
+
+    def encode(self, text: str, add_special_tokens: bool = True, **keywords: Any) -> Any:
+        """Return the ids of a text. The keywords are those of calling the tokenizer."""
+        if keywords:
+            return self(text, add_special_tokens, **keywords)["input_ids"]
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+    def encode_batch(self, texts: Sequence[Any], add_special_tokens: bool = True) -> list[list[int]]:
         """Encode on all cores."""
         return [row.ids for row in self.backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        return self.backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
+        """Return the text of one row of ids. -100, which pads labels and predictions, is left out."""
+        return self.backend.decode(batches.as_ids(ids), skip_special_tokens=skip_special_tokens)
+
+    def batch_decode(
+        self, sequences: Iterable[Any], skip_special_tokens: bool = False, *, clean_up_tokenization_spaces: bool = False
+    ) -> list[str]:
+        """Return the text of each row, which may be a list, an array or a tensor."""
+        if clean_up_tokenization_spaces:
+            raise UserError("clean_up_tokenization_spaces is true, but decoding always keeps the spaces. Remove it.")
+        rows = [batches.as_ids(row) for row in batches.as_lists(sequences)]
+        return self.backend.decode_batch(rows, skip_special_tokens=skip_special_tokens)
+
+    def get_vocab(self) -> dict[str, int]:
+        return self.backend.get_vocab()
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """Return the id of a token, or of each. An unknown one gets the id of `unk_token`, or None."""
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        known = self._id_of(tokens)
+        return self._id_of(self._settings.get("unk_token")) if known is None else known
+
+    def convert_ids_to_tokens(self, ids: Any) -> Any:
+        """Return the token of an id, or of each."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        return self.backend.id_to_token(ids) if isinstance(ids, int) else list(map(self.convert_ids_to_tokens, ids))
+
+    def add_tokens(self, new_tokens: Token | Iterable[Token], special_tokens: bool = False) -> int:
+        """Add tokens that are never split, and return the number of new ids. `decode` can skip the special ones."""
+        tokens = [new_tokens] if isinstance(new_tokens, Token) else list(new_tokens)
+        if wrong := [token for token in tokens if not isinstance(token, Token) or not str(token)]:
+            raise UserError(f"{wrong[0]!r} cannot be a token. Give each token as a text that is not empty.")
+        before, added = len(self), self.backend.get_added_tokens_decoder().values()
+        # Adding a token again would reset its flags.
+        kept = {token.content for token in added if token.special or not special_tokens}
+        tokens = [token for token in tokens if not (isinstance(token, str) and token in kept)]
+        (self.backend.add_special_tokens if special_tokens else self.backend.add_tokens)(tokens)
+        self._compiled = {}
+        return len(self) - before
+
+    def add_special_tokens(self, special_tokens_dict: Mapping[str, Any]) -> int:
+        """Set tokens such as `pad_token`, or extend `additional_special_tokens`. Return the number of new ids."""
+        settings, tokens = with_special_tokens(self._settings, special_tokens_dict)
+        count = self.add_tokens(tokens, special_tokens=True)
+        self._settings = settings
+        vars(self).update({name: settings[name] for name in _TOKEN_ATTRIBUTES if name in special_tokens_dict})
+        return count
 
     def apply_chat_template(
-        self, messages: Sequence[Message], add_generation_prompt: bool = False, tokenize: bool = True, **variables: Any
+        self, messages: Sequence[Any], add_generation_prompt: bool = False, tokenize: bool = True, **variables: Any
     ) -> Any:
-        """Return the ids of a conversation, or its text. The template alone decides which special tokens it gets."""
-        text = self.chat_for(bool(variables.get("tools"))).render(messages, variables, add_generation_prompt)
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        """Return the ids of a conversation, or its text. The template alone decides which special tokens it gets.
+
+        A list of conversations gives a batch. The keywords of padding and truncation apply, and `return_dict` adds the
+        attention mask. All other keywords are variables of the template.
+        """
+        keywords = {name: variables.pop(name) for name in _BATCH_KEYWORDS if name in variables}
+        returns_dict, template = variables.pop("return_dict", False), self.chat_for(bool(variables.get("tools")))
+        is_batch = any(isinstance(first, list | tuple) for first in messages[:1])
+        chats: Any = messages if is_batch else [messages]
+        texts = [template.render(chat, variables, add_generation_prompt) for chat in chats]
+        text = texts if is_batch else texts[0]
+        if not tokenize:
+            return text
+        batch = self(text, add_special_tokens=False, **keywords)
+        return batch if returns_dict else batch["input_ids"]
 
     @property
     def bos_token_id(self) -> int | None:
@@ -102,6 +216,10 @@ class Tokenizer:
     def pad_token_id(self) -> int | None:
         """Return the id of the pad token, or else of EOS: padding is masked by position, so any id serves."""
         return self._id_of(self.pad_token or self.eos_token)
+
+    @pad_token_id.setter
+    def pad_token_id(self, number: int | None) -> None:
+        self.pad_token = None if number is None else self.backend.id_to_token(number)
 
     @cached_property
     def leading_ids(self) -> list[int]:
@@ -150,17 +268,52 @@ class Tokenizer:
         return {**self.__dict__, "_compiled": {}}  # A compiled template cannot be sent to a worker.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"truncation_side": "right", "model_max_length": _NO_LIMIT} | state)
         # The library does not pickle this switch.
         self.backend.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
 
     def _current_settings(self) -> Mapping[str, Any]:
-        attributes = {name: getattr(self, name) for name in ("bos_token", "eos_token", "pad_token", "padding_side")}
+        attributes = {name: getattr(self, name) for name in (*_TOKEN_ATTRIBUTES, "padding_side")}
         # A stored null stays: it says that there is no such token, whereas a missing one is taken from the model.
         changes = {name: value for name, value in attributes.items() if value is not None or name in self._settings}
+        # These are saved only if they were changed, so the fingerprints in stored runs stay valid.
+        for name, default in ("truncation_side", "right"), ("model_max_length", _NO_LIMIT):
+            if getattr(self, name) != (self._settings.get(name) or default):
+                changes[name] = getattr(self, name)
         if self.chat_templates:
             changes["chat_template"] = as_setting(self.chat_templates)
         return for_saving(self._settings | changes, self.backend)
 
+    def _limit(self, max_length: int | None, purpose: str) -> int:
+        limit = batches.checked_count("max_length", max_length) or self.model_max_length
+        if limit >= _NO_LIMIT:
+            raise UserError(f"{purpose} needs a length, and the tokenizer has no model_max_length. Give max_length.")
+        return int(limit)
+
+    @contextmanager
+    def _truncating(self, strategy: str | None, max_length: int | None, pair: Any, adds: bool) -> Iterator[None]:
+        if strategy is None:
+            yield
+            return
+        limit, side = self._limit(max_length, "truncation"), checked_side("truncation_side", self.truncation_side)
+        if adds and limit <= (added := self.backend.num_special_tokens_to_add(pair is not None)):
+            raise UserError(f"max_length is {limit}, which leaves no room beside the {added} special tokens. Raise it.")
+        self.backend.enable_truncation(limit, strategy=strategy, direction=side)
+        try:
+            yield
+        finally:
+            self.backend.no_truncation()
+
     def _id_of(self, token: str | None) -> int | None:
         return None if token is None else self.backend.token_to_id(token)
+
+
+def _texts(text: str | Sequence[str], pair: str | Sequence[str] | None) -> list[Any]:
+    """Return the texts, or the pairs of texts, as a batch."""
+    firsts = [text] if isinstance(text, str) else list(text)
+    if pair is None:
+        return firsts
+    seconds = [pair] if isinstance(pair, str) else list(pair)
+    if len(firsts) != len(seconds):
+        raise UserError(f"text has {len(firsts)} texts, but text_pair has {len(seconds)}. Give one for each.")
+    return list(zip(firsts, seconds, strict=True))
