@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ import paddle
 
 from paddletrainer.errors import UserError
 from paddletrainer.models.generation.cache import KeyValueCache
-from paddletrainer.models.generation.decoding import Decoding, log_softmax
+from paddletrainer.models.generation.decoding import Decoding
+from paddletrainer.models.generation.sampling import TokenChooser
 from paddletrainer.models.kernels.precision import computing
 from paddletrainer.models.layers.head import HeadOutput
 from paddletrainer.models.specs.rope import LongRope
@@ -28,40 +29,66 @@ class Generated(NamedTuple):
     scores: paddle.Tensor
 
 
+class Continuation(NamedTuple):
+    #: The new tokens of one row, with its stop token if it reached one.
+    ids: list[int]
+    #: Their mean log-probability.
+    score: float
+    #: Whether the row ended at a length limit, and not at a stop token.
+    is_cut: bool
+
+    @property
+    def text_ids(self) -> list[int]:
+        return self.ids if self.is_cut else self.ids[:-1]
+
+
 def generate(model: "CausalLM", input_ids: Any, attention_mask: Any = None, **keywords: Any) -> Generated:
     """Continue `input_ids`, which is a padded batch with its mask, or a list of prompts of any lengths."""
     position_ids = keywords.pop("position_ids", None)
     decoding = Decoding.of(keywords)
+    rows = continue_prompts(model, decoding, input_ids, attention_mask, position_ids)
+    ids = np.full((len(rows), max(len(row.ids) for row in rows)), _special_ids(model, decoding)[1])
+    for padded, row in zip(ids, rows, strict=True):
+        padded[: len(row.ids)] = row.ids
+    return Generated(paddle.to_tensor(ids), paddle.to_tensor([[row.score] for row in rows], "float32"))
+
+
+def continue_prompts(
+    model: "CausalLM", decoding: Decoding, input_ids: Any, attention_mask: Any = None, position_ids: Any = None
+) -> list[Continuation]:
+    """Do the work of `generate`, and return the rows without padding."""
     tokens = prompts = _prompts(model, input_ids, position_ids, attention_mask)
-    rows, lengths = np.arange(tokens.sample_count), np.bincount(tokens.owners)
+    lengths = np.bincount(prompts.owners)
+    positions = prompts.positions[np.cumsum(lengths) - 1]
     stop_ids, pad_id = _special_ids(model, decoding)
-    generator = np.random.default_rng(_seed(model, decoding))
-    seen = np.zeros((len(rows), model.config.vocab_size), bool)
-    seen[tokens.owners, tokens.ids[: len(tokens.owners)]] = True
-    positions = tokens.positions[np.cumsum(lengths) - 1]
-    ids = np.full((len(rows), _token_limit(model, decoding, positions)), pad_id)
-    is_open, totals, counts = np.ones(len(rows), bool), np.zeros(len(rows)), np.zeros(len(rows), np.int64)
-    cache = KeyValueCache(lengths)
+    limits = _token_limits(model, decoding, positions)
+    chooser = TokenChooser(decoding, _seeds(model, decoding, len(lengths)), prompts, model.config.vocab_size)
+    ids = np.full((len(lengths), limits.max()), pad_id)
+    totals, counts, has_stopped = np.zeros(len(ids)), np.zeros(len(ids), np.int64), np.zeros(len(ids), bool)
+    cache = KeyValueCache(lengths, ids.shape[1])
     with _evaluation_mode(model):
         for step in itertools.count():
-            is_open &= step < ids.shape[1]
+            is_open = ~has_stopped & (step < limits)
             if _all_have_ended(model, is_open):
                 break
             if not is_open.any():  # This pass only serves the other ranks.
-                _next_logits(model, model.flatten([[pad_id]], whole=True), KeyValueCache(np.ones(1, np.int64)))
+                _next_logits(model, model.flatten([[pad_id]], whole=True), KeyValueCache(np.ones(1, np.int64), 0))
                 continue
             if step and _outdates_keys(model, positions[is_open] + step):
-                tokens, cache = _continued(model, prompts, ids[:, :step]), KeyValueCache(lengths + step)
-            elif step:
-                tokens = model.flatten(ids[:, [step - 1]], positions[:, None] + step, whole=True)
-            logits = _next_logits(model, tokens, cache)
-            chosen = decoding.choose(logits, seen, generator)
-            ids[is_open, step], seen[rows, chosen] = chosen[is_open], True
-            totals += np.where(is_open, log_softmax(logits)[rows, chosen], 0)
+                tokens, cache = _continued(model, prompts, ids[:, :step]), KeyValueCache(lengths + step, ids.shape[1])
+            elif step:  # A row that has ended stays at its last position, which the model is sure to have.
+                new_positions = positions + np.minimum(step, limits - 1)
+                tokens = model.flatten(ids[:, [step - 1]], new_positions[:, None], whole=True)
+                cache.advance()
+            chosen, log_probs = chooser.choose(_next_logits(model, tokens, cache))
+            ids[is_open, step] = chosen[is_open]
+            totals += np.where(is_open, log_probs, 0)
             counts += is_open
-            is_open &= ~np.isin(chosen, stop_ids)
-    scores = (totals / np.maximum(counts, 1))[:, None]
-    return Generated(paddle.to_tensor(ids[:, : counts.max()]), paddle.to_tensor(scores, "float32"))
+            has_stopped |= is_open & np.isin(chosen, stop_ids)
+    return [
+        Continuation(row[:count].tolist(), float(total / max(count, 1)), not stopped)
+        for row, count, total, stopped in zip(ids, counts, totals, has_stopped, strict=True)
+    ]
 
 
 def _prompts(model: "CausalLM", input_ids: Any, position_ids: Any, attention_mask: Any) -> Tokens:
@@ -102,20 +129,27 @@ def _special_ids(model: "CausalLM", decoding: Decoding) -> tuple[np.ndarray, int
     return stop_ids, next(usable, 0)
 
 
-def _seed(model: "CausalLM", decoding: Decoding) -> int:
-    if decoding.seed is not None or not decoding.do_sample:
-        return decoding.seed or 0
-    return model.topology.model.broadcast_object(paddle.randint(0, 2**31 - 1).item())
+def _seeds(model: "CausalLM", decoding: Decoding, rows: int) -> list[Any]:
+    """Return a seed for each row. Greedy decoding needs none, and does not draw from Paddle's generator."""
+    seed = decoding.seed
+    if not decoding.do_sample:
+        return []
+    if isinstance(seed, Sequence):
+        if len(seed) != rows:
+            raise UserError(f"seed has {len(seed)} items for {rows} prompts. Give one number, or one for each prompt.")
+        return list(seed)
+    if seed is None:
+        seed = model.topology.model.broadcast_object(paddle.randint(0, 2**31 - 1).item())
+    return np.random.SeedSequence(seed).spawn(rows)
 
 
-def _token_limit(model: "CausalLM", decoding: Decoding, last_positions: np.ndarray) -> int:
-    """Return how many tokens to add at most. A model with learned positions cannot go past its last position."""
-    limit = model.config.max_position_embeddings
-    room = limit - int(last_positions.max())
-    if model.config.rope is not None or decoding.max_new_tokens <= room:
-        return decoding.max_new_tokens
-    messages.warn_once(f"Generation stops before max_new_tokens where the model's {limit} positions run out.")
-    return room
+def _token_limits(model: "CausalLM", decoding: Decoding, last_positions: np.ndarray) -> np.ndarray:
+    """Return how many tokens each row may add. A model with learned positions cannot go past its last position."""
+    limits, positions = np.full(len(last_positions), decoding.max_new_tokens), model.config.max_position_embeddings
+    if model.config.rope is not None or (last_positions + limits <= positions).all():
+        return limits
+    messages.warn_once(f"Generation stops before max_new_tokens where the model's {positions} positions run out.")
+    return np.minimum(limits, positions - last_positions)
 
 
 def _all_have_ended(model: "CausalLM", is_open: np.ndarray) -> bool:
@@ -127,7 +161,7 @@ def _all_have_ended(model: "CausalLM", is_open: np.ndarray) -> bool:
     return not group.gather_numbers([float(is_open.any())]).any()
 
 
-def _next_logits(model: "CausalLM", tokens: Tokens, cache: KeyValueCache) -> np.ndarray:
+def _next_logits(model: "CausalLM", tokens: Tokens, cache: KeyValueCache) -> paddle.Tensor:
     """Run the pipeline stages in turn. Each stage broadcasts its result to the other pipeline ranks."""
     pipeline, backbone = model.topology.pipeline, model.model
     result = None
@@ -138,8 +172,7 @@ def _next_logits(model: "CausalLM", tokens: Tokens, cache: KeyValueCache) -> np.
                 if stage == backbone.stage_count - 1:
                     result = model.lm_head(result, tokens, HeadOutput.NEXT_LOGITS)
             result = pipeline.broadcast_object(result, stage % pipeline.size)
-    assert result is not None
-    return result.numpy()
+    return result
 
 
 @contextlib.contextmanager

@@ -7,12 +7,16 @@ from paddletrainer.backend import devices, runtime
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.errors import UserError
 from paddletrainer.models.auto import load_pretrained
+from paddletrainer.models.generation.decoding import Decoding
+from paddletrainer.models.generation.generate import Continuation, continue_prompts
 from paddletrainer.models.specs.quantization import quantization_of
+from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.final_model import latest_model
 from paddletrainer.recipes.generate.arguments import DecodingArguments, GenerateArguments
 from paddletrainer.recipes.generate.prompts import Prompt, Prompter, file_rows, typed_rows
 from paddletrainer.recipes.starting_model import NamedModel
+from paddletrainer.recipes.stop_tokens import stop_ids
 
 
 def main(argv: list[str]) -> None:
@@ -28,15 +32,20 @@ def main(argv: list[str]) -> None:
     prompts = [prompter.read(row) for row in rows]
     if not prompts:
         raise UserError(f"{args.input_file} holds no prompts.")
-    stop_ids, as_json = prompter.stop_ids(), bool(args.json or args.input_file)
+    stops, as_json = stop_ids(config, prompter.tokenizer), bool(args.json or args.input_file)
     if not devices.has_16_bit_arithmetic(runtime.select_device(args.device)) and args.dtype != "float32":
         raise UserError(f"dtype is {args.dtype}, which needs an accelerator. On a CPU, use float32.")
     model = load_pretrained(origin, config, args.dtype, quantization=quantization)
-    for number, first in enumerate(range(0, len(prompts), args.batch_size)):
-        batch, keywords = prompts[first : first + args.batch_size], decoding.keywords(number)
-        answers = model.generate([prompt.ids for prompt in batch], eos_token_id=stop_ids, **keywords).ids.tolist()
-        for prompt, ids in zip(batch, answers, strict=True):
-            print(_format(prompt, ids, stop_ids, prompter.tokenizer, as_json), flush=True)
+    cut = 0
+    for first in range(0, len(prompts), args.batch_size):
+        batch = prompts[first : first + args.batch_size]
+        settings = Decoding(eos_token_id=stops, **decoding.keywords(range(first, first + len(batch))))
+        answers = continue_prompts(model, settings, [prompt.ids for prompt in batch])
+        for prompt, answer in zip(batch, answers, strict=True):
+            print(_format(prompt, answer, prompter.tokenizer, as_json), flush=True)
+            cut += answer.is_cut
+    if cut:
+        notice(f"{cut} of {len(prompts)} answers were cut short. max_new_tokens is {decoding.max_new_tokens}.")
 
 
 def _parse(argv: list[str]) -> tuple[GenerateArguments, DecodingArguments, list[str]]:
@@ -50,10 +59,9 @@ def _parse(argv: list[str]) -> tuple[GenerateArguments, DecodingArguments, list[
     return args, decoding, typed.prompt
 
 
-def _format(prompt: Prompt, ids: list[int], stop_ids: list[int], tokenizer: Tokenizer | None, as_json: bool) -> str:
-    end = next((place for place, token in enumerate(ids) if token in stop_ids), len(ids))
-    text = tokenizer.decode(ids[:end], skip_special_tokens=True) if tokenizer else None
+def _format(prompt: Prompt, answer: Continuation, tokenizer: Tokenizer | None, as_json: bool) -> str:
+    text = tokenizer.decode(answer.text_ids, skip_special_tokens=True) if tokenizer else None
     if not as_json and text is not None:
         return text
-    row = prompt.fields | {"generated": text, "generated_ids": ids[: end + 1]}
+    row = prompt.fields | {"generated": text, "generated_ids": answer.ids}
     return json.dumps(row, ensure_ascii=False, default=str)

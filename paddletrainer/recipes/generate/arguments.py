@@ -44,8 +44,8 @@ class DecodingArguments(Settings):
         if self.do_sample is None:
             self.do_sample = any(value is not None for value in (self.temperature, self.top_k, self.top_p))
 
-    def keywords(self, batch_number: int) -> dict[str, Any]:
-        """Return the keywords of the model's `generate`, with another seed for each batch."""
+    def keywords(self, prompt_numbers: range) -> dict[str, Any]:
+        """Return the keywords of the model's `generate`. Each prompt has a seed, so batch_size changes no answer."""
         return {
             "max_new_tokens": self.max_new_tokens,
             "do_sample": self.do_sample and self.temperature != 0,
@@ -53,5 +53,5 @@ class DecodingArguments(Settings):
             "top_k": self.top_k or 0,
             "top_p": self.top_p or 1.0,
             "repetition_penalty": self.repetition_penalty,
-            "seed": (self.seed << 32) + batch_number,
+            "seed": [(self.seed << 32) + number for number in prompt_numbers],
         }

@@ -69,16 +69,6 @@ class Prompter:
             )
         return Prompt(ids, row.fields)
 
-    def stop_ids(self) -> list[int]:
-        """Return the model's EOS, the tokenizer's, and the token with which the chat template closes a reply."""
-        own = self.config.generation.get("eos_token_id", self.config.eos_token_id)
-        ids = list(own) if isinstance(own, list) else [own]
-        if tokenizer := self.tokenizer:
-            ids.append(tokenizer.eos_token_id)
-            if tokenizer.chat_template and (token := self._formats.with_template().endings.stop_token):
-                ids.append(tokenizer.backend.token_to_id(token))
-        return [token for token in dict.fromkeys(ids) if token is not None]
-
     def _encode(self, record: Record) -> list[int]:
         """Read the row as training would. Its last answer, which may be missing, is not used."""
         if self.tokenizer is None:

@@ -11,6 +11,7 @@ from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.weights import shapes
 from paddletrainer.recipes.generate import main
 from paddletrainer.recipes.generate.prompts import Prompter, file_rows
+from paddletrainer.recipes.stop_tokens import stop_ids
 from tests.unit.models import tiny
 
 TEMPLATE = (
@@ -120,7 +121,7 @@ def test_rows_are_formatted_as_in_fine_tuning(tmp_path, monkeypatch, name, conte
             prompter.read(row)
     monkeypatch.setattr(TOKENIZER, "chat_template", TEMPLATE)
     assert TOKENIZER.decode(prompter.read(row).ids) == chat.replace("$", "<|unknown|>\n")
-    assert prompter.stop_ids() == [2, 126, 127]
+    assert stop_ids(prompter.config, prompter.tokenizer) == [2, 126, 127]
 
 
 @pytest.mark.parametrize(
