@@ -70,16 +70,16 @@ def _model(model: Any, start: StartingModel, needs_start: bool) -> RecordPart:
     if not start.loads_weights:
         identity["weights"] = f"random, from seed {start.output.args.seed}" if needs_start else "random"
     # Users of other trainers name the checkpoint that they resume as the model too.
-    elif needs_start or not start.output.is_resumed(start.source.model_name_or_path):
+    elif needs_start or not (start.is_object or start.output.is_resumed(start.source.model_name_or_path)):
         identity["weights"] = model.weights_fingerprint
-    if start.loads_weights and not hub.is_folder(start.origin.base):
+    if start.loads_weights and not start.is_object and not hub.is_folder(start.origin.base):
         settings["commit"] = start.origin.base_folder(weights=True).name  # The hub's cache names a folder so.
     return RecordPart(identity, settings)
 
 
 def _adapter(model: Any, start: StartingModel, needs_start: bool) -> RecordPart:
     identity: dict[str, Any] = {"lora": model.lora_config is not None}
-    is_resumed = start.output.is_resumed(start.lora.lora_path or start.source.model_name_or_path)
+    is_resumed = start.is_object or start.output.is_resumed(start.lora.lora_path or start.source.model_name_or_path)
     if model.lora_config and (needs_start or not is_resumed):
         stored = start.read_adapter(model.config)
         identity |= {"rank": model.lora_config.r, "starting_adapter": fingerprint(stored.tensors) if stored else None}

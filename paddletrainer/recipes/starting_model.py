@@ -55,11 +55,7 @@ class NamedModel:
     def read_config(self, **overrides: Any) -> DecoderConfig:
         """Read the model's config, with the dropout and the balancing of experts that the arguments ask for."""
         overrides |= {name: rate for name in _DROPOUTS if (rate := getattr(self.source, name, None)) is not None}
-        if self.lora.lora_path:
-            config = self.origin.read_config(**overrides)
-        else:
-            config = AutoConfig.from_pretrained(self.source.model_name_or_path, self.source.revision, **overrides)
-        return self._balanced(config)
+        return self._balanced(self._base_config(**overrides))
 
     def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
         """Read the stored adapter, if there is one, and check it against the base's config."""
@@ -68,6 +64,17 @@ class NamedModel:
 
     def read_tokenizer(self, chat_template: str | None = None) -> Tokenizer | None:
         """Read the tokenizer that was named, or else the adapter's, or else the model's if it has one."""
+        tokenizer = self._base_tokenizer()
+        if tokenizer and chat_template:
+            tokenizer.chat_templates = {} if chat_template.lower() == "none" else _templates_at(chat_template)
+        return tokenizer
+
+    def _base_config(self, **overrides: Any) -> DecoderConfig:
+        if self.lora.lora_path:
+            return self.origin.read_config(**overrides)
+        return AutoConfig.from_pretrained(self.source.model_name_or_path, self.source.revision, **overrides)
+
+    def _base_tokenizer(self) -> Tokenizer | None:
         source, revision = self.source, None
         if name := source.tokenizer_name_or_path:
             if name == source.model_name_or_path and not hub.is_folder(name):
@@ -75,10 +82,7 @@ class NamedModel:
             path: Path | None = _resolve(name, "tokenizer_name_or_path", revision)
         else:
             path = next(iter(self._tokenizer_folders()), None)
-        tokenizer = Tokenizer.from_pretrained(path) if path else None
-        if tokenizer and chat_template:
-            tokenizer.chat_templates = {} if chat_template.lower() == "none" else _templates_at(chat_template)
-        return tokenizer
+        return Tokenizer.from_pretrained(path) if path else None
 
     def _balanced(self, config: DecoderConfig) -> DecoderConfig:
         asked = {name: value for name in _BALANCING if (value := getattr(self.source, name)) is not None}
@@ -103,6 +107,8 @@ class StartingModel(NamedModel):
     """The model of a training run, before the Trainer loads any checkpoint into it."""
 
     output: RunFolder
+    #: Whether a script has given the model as an object. Its weights may then be those of any step of the run.
+    is_object = False
 
     @property
     def loads_weights(self) -> bool:
@@ -160,17 +166,11 @@ class StartingModel(NamedModel):
         rng.set_seed(args.seed)
         for warning in self.warnings():
             warn_once(warning)
-        wanted = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
-        dtype = wanted if wanted and args.fp16_opt_level == "O2" and devices.autocasts_to(wanted) else "float32"
-        defer = may_defer and args.layout.sharding_stage == 3 and not asked.pissa  # PiSSA starts from the weights.
-        if self.loads_weights:
-            # The adapter in `lora_path` is loaded below, with its own learning rates.
-            origin = replace(self.origin, adapter=None) if asked.lora_path else self.origin
-            model = load_pretrained(origin, config, dtype, self._stays_tied(), defer, asked.quantization)
-        else:
-            model = build_random(config, dtype, defer, asked.quantization)
+        model = self._load_base(config, may_defer)
         model.plan_recompute(args.recompute_plan)
-        if model.lora_config:
+        if model.lora_config and self.is_object:
+            notice("The model has an adapter already. Training goes on with that one, on its frozen base.")
+        elif model.lora_config:
             notice(f"{self.source.model_name_or_path} is an adapter. It is put on its base, which stays frozen.")
         elif asked.lora_path:
             config = model.config
@@ -188,6 +188,17 @@ class StartingModel(NamedModel):
         if model.deferred_weights is not None:
             model.load_deferred(trainer.engine.stored.weights().values())
             trainer.engine.stored.weights_changed()
+
+    def _load_base(self, config: DecoderConfig, may_defer: bool) -> "CausalLM":
+        args, asked = self.output.args, self.lora
+        wanted = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
+        dtype = wanted if wanted and args.fp16_opt_level == "O2" and devices.autocasts_to(wanted) else "float32"
+        defer = may_defer and args.layout.sharding_stage == 3 and not asked.pissa  # PiSSA starts from the weights.
+        if self.loads_weights:
+            # The adapter in `lora_path` is loaded later, with its own learning rates.
+            origin = replace(self.origin, adapter=None) if asked.lora_path else self.origin
+            return load_pretrained(origin, config, dtype, self._stays_tied(), defer, asked.quantization)
+        return build_random(config, dtype, defer, asked.quantization)
 
     def _stays_tied(self) -> bool:
         """Whether the run goes on from weights that were trained with the head tied to the embedding."""
