@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paddletrainer report",
-        description="Draw the loss, learning rate, gradient norm, speed and timers of runs, finished or not.",
+        description="Draw the loss, metrics, learning rate, gradient norm, speed and timers of runs, finished or not.",
         allow_abbrev=False,
     )
     add = parser.add_argument

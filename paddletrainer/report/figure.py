@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from paddletrainer.monitoring import messages
-from paddletrainer.report.runs import Curve, Run
+from paddletrainer.report.runs import TRAINING, Curve, Run
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c6d31")
@@ -24,6 +24,9 @@ _PHASE_COLOURS = ("#f2cf85", "#bfd3e6", "#c9b6dc", "#b5dcc3", "#eeb4ae", "#d4d4d
 _MARKERS = "os^Dv"
 _CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "WenQuanYi Zen Hei")
 _MOST_POINTS = 400
+_MOST_METRICS = 60
+_COLUMNS = 3
+_DOTS: dict[str, Any] = {"linestyle": "", "markersize": 6, "markerfacecolor": "white", "markeredgewidth": 1.5}
 _BESIDE_TITLE = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 6, "borderaxespad": 0, "handlelength": 1.2}
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold dollar signs
@@ -79,22 +82,40 @@ def _render(runs: Sequence[Run], **options: Any) -> bytes:
 
 def _figure(runs: Sequence[Run]) -> Figure:
     timed = [run for run in runs if sum(run.phase_times.values()) > 0]
-    heights = [3.6, 2.4, *([0.9 + 0.35 * len(timed)] if timed else [])]
+    metrics = _metric_names(runs)
+    metric_rows = -(-len(metrics) // _COLUMNS)
+    heights = [3.6, *([2.4 * metric_rows] if metrics else []), 2.4, *([0.9 + 0.35 * len(timed)] if timed else [])]
     legend_rows = (len(runs) + 2) // 3
     figure = Figure(figsize=(12, sum(heights) + 0.8 + 0.25 * legend_rows))
     figure.set_layout_engine("constrained", w_pad=0.12, h_pad=0.08)
-    parts: Any = figure.subfigures(len(heights), height_ratios=heights)
-    _draw_losses(parts[0].subplots(), runs)
+    subfigures: Any = figure.subfigures(len(heights), height_ratios=heights)
+    parts = iter(subfigures)
+    markers = dict(zip(dict.fromkeys(key for run in runs for key in run.evaluation_losses), itertools.cycle(_MARKERS)))
+    _draw_losses(next(parts).subplots(), runs, markers)
+    if metrics:
+        part = next(parts)
+        for number, name in enumerate(metrics, start=1):
+            _draw_metric(part.add_subplot(metric_rows, _COLUMNS, number), runs, name, markers)
     small = [("learning_rate", "Learning rate"), ("grad_norm", "Gradient norm"), speed_key(runs)]
-    for axes, (key, title) in zip(parts[1].subplots(1, len(small)), small, strict=True):
+    for axes, (key, title) in zip(next(parts).subplots(1, len(small)), small, strict=True):
         _draw_curves(axes, runs, key, title)
         highest = max((run.curves[key].values.max() for run in runs if key in run.curves), default=0)
         axes.set_ylim(0, 1.08 * highest if highest > 0 else 1)
     if timed:
-        _draw_phases(parts[2].subplots(), timed)
+        _draw_phases(next(parts).subplots(), timed)
     handles = [Line2D([], [], **_line_style(index)) for index in range(len(runs))]
     _legend(figure, handles, [run.name for run in runs], loc="outside upper left", ncols=3)
     return figure
+
+
+def _metric_names(runs: Sequence[Run]) -> list[str]:
+    names = list(dict.fromkeys(name for run in runs for name in sorted(run.metrics)))
+    if len(names) > _MOST_METRICS:
+        messages.warn_once(
+            f"The runs have {len(names)} metrics, and only the first {_MOST_METRICS} are drawn. "
+            "The table of an .html report has the last value of each."
+        )
+    return names[:_MOST_METRICS]
 
 
 def _line_style(index: int) -> dict[str, Any]:
@@ -102,13 +123,16 @@ def _line_style(index: int) -> dict[str, Any]:
     return {"color": _RUN_COLOURS[colour], "linestyle": ("-", "--", ":")[repeat], "linewidth": 1.6}
 
 
-def _draw_curves(axes: Axes, runs: Sequence[Run], key: str, title: str) -> None:
+def _set_up(axes: Axes, title: str, ticks: int) -> None:
     axes.set(title=title, xlabel="step")
     axes.grid(axis="y")
-    ticks = 8 if key == "loss" else 4
     axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.6g}"))
+
+
+def _draw_curves(axes: Axes, runs: Sequence[Run], key: str, title: str) -> None:
+    _set_up(axes, title, ticks=8 if key == "loss" else 4)
     for index, run in enumerate(runs):
         if key in run.curves:
             _draw_curve(axes, run.curves[key], _line_style(index))
@@ -129,19 +153,33 @@ def _draw_curve(axes: Axes, curve: Curve, style: dict[str, Any]) -> None:
     axes.plot(steps, values, marker="." if len(steps) < 3 else "", **style)
 
 
-def _draw_losses(axes: Axes, runs: Sequence[Run]) -> None:
+def _draw_dots(axes: Axes, curve: Curve, colour: str, marker: str) -> None:
+    axes.plot(*curve, marker=marker, markevery=-(-len(curve.steps) // _MOST_POINTS), color=colour, **_DOTS)
+
+
+def _draw_losses(axes: Axes, runs: Sequence[Run], markers: dict[str, str]) -> None:
     _draw_curves(axes, runs, "loss", "Loss")
-    keys = dict.fromkeys(key for run in runs for key in run.evaluation_losses)
-    markers = dict(zip(keys, itertools.cycle(_MARKERS)))
-    dots: dict[str, Any] = {"linestyle": "", "markersize": 6, "markerfacecolor": "white", "markeredgewidth": 1.5}
     for index, run in enumerate(runs):
         for key in run.evaluation_losses:
-            every = -(-len(run.curves[key].steps) // _MOST_POINTS)
-            colour = _line_style(index)["color"]
-            axes.plot(*run.curves[key], marker=markers[key], markevery=every, color=colour, **dots)
+            _draw_dots(axes, run.curves[key], _line_style(index)["color"], markers[key])
     if markers:
-        handles = [Line2D([], [], color="#666666", marker=marker, **dots) for marker in markers.values()]
-        _legend(axes, [Line2D([], [], color="#666666"), *handles], ["training", *markers], **_BESIDE_TITLE)
+        handles = [Line2D([], [], color="#666666", marker=marker, **_DOTS) for marker in markers.values()]
+        _legend(axes, [Line2D([], [], color="#666666"), *handles], [TRAINING, *markers], **_BESIDE_TITLE)
+
+
+def _draw_metric(axes: Axes, runs: Sequence[Run], name: str, markers: dict[str, str]) -> None:
+    """Draw training as a line and evaluations as dots, as for the loss. A faint line joins dots that stand alone."""
+    _set_up(axes, _shortened(name, 32), ticks=4)
+    for index, run in enumerate(runs):
+        style, curves = _line_style(index), run.metrics.get(name, {})
+        if training := curves.pop(TRAINING, None):
+            _draw_curve(axes, training, style)
+        for loss, curve in curves.items():
+            if not training:
+                # The final evaluation repeats the last step, perhaps with the best model's weights.
+                steps, firsts = np.unique(curve.steps, return_index=True)
+                axes.plot(steps, curve.values[firsts], alpha=0.35, **style)
+            _draw_dots(axes, curve, style["color"], markers.get(loss, _MARKERS[0]))
 
 
 def _draw_phases(axes: Axes, runs: Sequence[Run]) -> None:

@@ -30,6 +30,7 @@ svg {{ width: 100%; height: auto; }}
 {rows}
 </table>
 {figure}
+{scores}
 </body>
 </html>
 """
@@ -41,9 +42,21 @@ def page(runs: Sequence[Run]) -> str:
     rows = [_row("th", ["Run", "Steps", "Last loss", *(f"Lowest {key}" for key in evaluations), speed_title])]
     for run in runs:
         steps = max(curve.steps.max() for curve in run.curves.values())
-        losses = [_cell(run, "loss", lambda values: values[-1]), *(_cell(run, key, np.min) for key in evaluations)]
+        losses = [_cell(run, "loss", _last), *(_cell(run, key, np.min) for key in evaluations)]
         rows.append(_row("td", [run.name, f"{steps:,.0f}", *losses, _cell(run, speed, np.median)]))
-    return _PAGE.format(title=escape(", ".join(run.name for run in runs)), rows="\n".join(rows), figure=svg(runs))
+    title = escape(", ".join(run.name for run in runs))
+    return _PAGE.format(title=title, rows="\n".join(rows), figure=svg(runs), scores=_last_scores(runs))
+
+
+def _last_scores(runs: Sequence[Run]) -> str:
+    keys = sorted({key for run in runs for key in run.scores})
+    rows = [_row("td", [key, *(_cell(run, key, _last) for run in runs)]) for key in keys]
+    head = _row("th", ["Last evaluation", *(run.name for run in runs)])
+    return "\n".join(["<table>", head, *rows, "</table>"]) if rows else ""
+
+
+def _last(values: np.ndarray) -> Any:
+    return values[-1]
 
 
 def _cell(run: Run, key: str, summary: Callable[[np.ndarray], Any]) -> str:

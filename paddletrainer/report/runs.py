@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,9 @@ from paddletrainer.state import TRAINER_STATE_NAME
 
 _LONGEST_LINE = 1 << 24
 _TIMER = "time/"
+_REWARDS = "rewards/"
+_COSTS = re.compile(r"_runtime$|_(samples|steps)_per_second$|_mem_")
+TRAINING = "training"
 
 
 class Curve(NamedTuple):
@@ -34,7 +38,28 @@ class Run:
         """`eval_loss`, or one key for each of several evaluation sets."""
         if "eval_loss" in self.curves:
             return ["eval_loss"]
-        return [key for key in self.curves if key.startswith("eval_") and key.endswith("_loss")]
+        keys = [key for key in self.curves if key.startswith("eval_") and key.endswith("_loss")]
+        # A set has a runtime, which a part of its loss, such as eval_a_sft_loss, has not.
+        return [key for key in keys if key.removesuffix("loss") + "runtime" in self.curves] or keys
+
+    @property
+    def scores(self) -> list[str]:
+        """The keys of all evaluations and tests, without their speeds and memory."""
+        return [key for key in self.curves if key.startswith(("eval_", "test_")) and not _COSTS.search(key)]
+
+    @property
+    def metrics(self) -> dict[str, dict[str, Curve]]:
+        """The curves of each metric beside the loss, by `training` or by the key of their evaluation set's loss."""
+        sets = sorted(self.evaluation_losses, key=len, reverse=True)
+        metrics: dict[str, dict[str, Curve]] = {key: {} for key in self.curves if key.startswith(_REWARDS)}
+        for key in self.scores:
+            if key.startswith("eval_") and key not in sets:
+                loss = next((loss for loss in sets if key.startswith(loss.removesuffix("loss"))), "eval_loss")
+                metrics.setdefault(key.removeprefix(loss.removesuffix("loss")), {})[loss] = self.curves[key]
+        # The perplexity of the first updates is so large that it would flatten the rest.
+        for name in metrics.keys() & self.curves.keys() - {"ppl"}:
+            metrics[name][TRAINING] = self.curves[name]
+        return metrics
 
     @property
     def phase_times(self) -> dict[str, float]:

@@ -46,7 +46,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     text = (tmp_path / "new" / "report.html").read_text(encoding="utf-8")
     page = Page(text)
     assert "svg" in page.tags and page.tags.isdisjoint({"script", "img", "link"}) and not re.search("https?:", text)
-    assert page.texts.count(name) == 2, "in the table and in the legend"
+    assert page.texts.count(name) == 3, "in both tables and in the legend"
     titles = {"Loss", "Learning rate", "Gradient norm", "Tokens a second", "Share of an update's time"}
     assert {*titles, phase, "70%", "eval_a_loss"} <= set(page.texts)
     assert "<td>4</td><td>2</td><td>0.75</td><td>1,500</td>" in text
@@ -63,6 +63,30 @@ def test_the_picture_keeps_the_spike_of_a_long_run(tmp_path):
     assert image.imread(tmp_path / "report.PNG").shape[1] > 1000
     losses = _figure(read_runs([run])).axes[0]
     assert losses.get_ylim()[1] >= 50 and len(losses.lines[0].get_xdata()) < 500
+
+
+@pytest.mark.slow
+def test_every_evaluation_metric_and_each_reward_has_a_panel(tmp_path):
+    pytest.importorskip("matplotlib")
+    from paddletrainer.report.figure import _figure
+    from paddletrainer.report.page import _last_scores
+
+    training = [{"global_step": step, "loss": 1, "rewards/chosen": step / 10, "rewards/margins": 0} for step in (1, 2)]
+    scores = {"loss": 1, "rewards/chosen": 0.3, "<mine>": 7, "runtime": 2, "steps_per_second": 1}
+    evaluation = {f"eval_{name}": value for name, value in scores.items()} | {"global_step": 2, "test_bleu4": 0.5}
+    runs = read_runs([write_run(tmp_path / "run", [*training, evaluation])])
+    panels = {axes.get_title(): [line.get_xydata().tolist() for line in axes.lines] for axes in _figure(runs).axes}
+    assert list(panels)[:5] == ["Loss", "<mine>", "rewards/chosen", "rewards/margins", "Learning rate"]
+    assert panels["rewards/chosen"] == [[[1, 0.1], [2, 0.2]], [[2, 0.3]]]
+    assert panels["<mine>"][-1] == [[2, 7]]
+    assert "<td>eval_&lt;mine&gt;</td><td>7</td>" in _last_scores(runs) and "test_bleu4" in _last_scores(runs)
+
+
+def test_several_evaluation_sets_share_the_panel_of_a_metric(tmp_path):
+    entry = {f"eval_{name}_{key}": 1 for name in ("a", "a_b") for key in ("loss", "sft_loss", "runtime")}
+    (run,) = read_runs([write_run(tmp_path / "run", [entry | {"global_step": 1}])])
+    assert run.evaluation_losses == ["eval_a_loss", "eval_a_b_loss"]
+    assert {name: list(curves) for name, curves in run.metrics.items()} == {"sft_loss": run.evaluation_losses}
 
 
 def test_a_checkpoint_and_a_run_in_progress_give_the_same_curves(tmp_path):
