@@ -10,12 +10,14 @@ from paddletrainer.callbacks.trackers.base import Tracker, guarded, rewrite_logs
 from paddletrainer.callbacks.trackers.boards import TensorBoardCallback, VisualDLCallback
 from paddletrainer.callbacks.trackers.files import METRICS_NAME, MetricsFileCallback, RankMetricsCallback
 from paddletrainer.callbacks.trackers.mlflow import MLflowCallback
+from paddletrainer.callbacks.trackers.swanlab import SwanLabCallback
 from paddletrainer.callbacks.trackers.wandb import WandbCallback
 
 __all__ = [
     "INTEGRATION_TO_CALLBACK",
     "METRICS_NAME",
     "MLflowCallback",
+    "SwanLabCallback",
     "TensorBoardCallback",
     "VisualDLCallback",
     "WandbCallback",
@@ -30,6 +32,7 @@ INTEGRATION_TO_CALLBACK: dict[str, type[TrainerCallback]] = {
     "visualdl": VisualDLCallback,
     "wandb": WandbCallback,
     "mlflow": MLflowCallback,
+    "swanlab": SwanLabCallback,
 }
 
 

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import signal
+import socket
 import struct
 import sys
 import time
@@ -23,6 +25,7 @@ from paddletrainer.callbacks.trackers import (
     rewrite_logs,
 )
 from paddletrainer.errors import UserError
+from paddletrainer.io.interrupts import handling_stop_signals
 from paddletrainer.state import TrainerControl, TrainerState
 
 KEY = "0123456789abcdef0123456789abcdef01234567"
@@ -34,13 +37,17 @@ OFFLINE = {
     "WANDB_X_DISABLE_STATS": "true",
     "WANDB_X_DISABLE_MACHINE_INFO": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "SWANLAB_MODE": "offline",
+    "SWANLAB_PROBE_HARDWARE": "false",
+    "SWANLAB_PROBE_REQUIREMENTS": "false",
+    "SWANLAB_PROBE_MONITOR": "false",
     "DO_NOT_TRACK": "true",
 }
 
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_", "SWANLAB_"))]:
         monkeypatch.delenv(name)
     folders = {f"WANDB_{kind}_DIR": str(tmp_path / "home") for kind in ("CACHE", "CONFIG", "DATA")}
     for name, value in (OFFLINE | folders).items():
@@ -199,6 +206,72 @@ def test_mlflow(caplog):
     assert sorted((metric.step, metric.value) for metric in history) == CURVE_WITH_LOST_STEP
     assert (run.data.metrics["eval/loss"], run.data.params["seed"], run.info.status) == (0.25, "42", "FINISHED")
     assert {path.name for path in Path().iterdir()} <= {"out", "home"}
+
+
+@pytest.fixture
+def swanlab(monkeypatch):
+    """The library, in a process that can open no connection and look up no name."""
+    attempts = []
+
+    def refuse(*arguments, **keywords):
+        attempts.append(arguments)
+        raise OSError("tests use no network")
+
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    yield (module := pytest.importorskip("swanlab"))
+    if module.has_run():
+        module.finish()
+    assert not attempts
+
+
+def swanlab_records(folder, kind):
+    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+    from swanlab.sdk.internal.core_python.store import DataStoreReader
+
+    records = []
+    for file in sorted(Path(folder).glob("run-*/*.swanlab")):
+        reader = DataStoreReader()
+        reader.open(file)
+        records += [getattr(record, kind) for record in map(Record.FromString, reader) if record.HasField(kind)]
+        reader.close()
+    return records
+
+
+@pytest.mark.slow
+def test_swanlab(swanlab, caplog, monkeypatch):
+    monkeypatch.setattr("swanlab.sdk.internal.probe_python.environment.runtime._get_command_linux", lambda: KEY)
+    interrupt_and_resume("swanlab", caplog, between=swanlab.finish)
+    first, second = swanlab_records("out/runs", "start")
+    assert first.id == second.id and first.project == "paddletrainer"
+    points = [(each.key, each.step, each.value.number) for each in swanlab_records("out/runs", "scalar")]
+    assert sorted(point[1:] for point in points if point[0] == "train/loss") == CURVE_WITH_LOST_STEP
+    assert ("eval/loss", 4, 0.25) in points
+    assert "seed:" in next(Path("out/runs").rglob("config.yaml")).read_text()
+    assert {path.name for path in Path().iterdir()} <= {"out", "home"}
+
+
+@pytest.mark.slow
+def test_swanlab_follows_its_variables_and_leaves_ctrl_c_to_the_trainer(swanlab, monkeypatch):
+    for name, value in {"PROJ_NAME": "mine", "EXP_NAME": "first", "LOG_DIR": "elsewhere"}.items():
+        monkeypatch.setenv(f"SWANLAB_{name}", value)
+    signals = []
+    with handling_stop_signals(signals.append):
+        Run(report_to="swanlab").fire("on_train_begin")
+        signal.raise_signal(signal.SIGINT)
+    assert signals == [signal.SIGINT] and swanlab.has_run()
+    swanlab.finish()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert [(start.project, start.name) for start in swanlab_records("elsewhere", "start")] == [("mine", "first")]
+
+
+@pytest.mark.slow
+def test_swanlab_logs_to_the_scripts_own_run(swanlab):
+    own = swanlab.init(log_dir="own")
+    Run(report_to="swanlab").log(eval_f1=0.5)
+    assert swanlab.get_run() is own
+    swanlab.finish()
+    assert [(each.key, each.value.number) for each in swanlab_records("own", "scalar")] == [("eval/f1", 0.5)]
 
 
 def test_a_missing_or_unknown_tracker_is_an_error_before_training(monkeypatch):
