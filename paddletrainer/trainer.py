@@ -13,12 +13,9 @@ from paddle.nn import Layer
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.backend import devices
 from paddletrainer.backend.nested import map_leaves, to_device, to_tensors
-from paddletrainer.callbacks.flow import DefaultFlowCallback
+from paddletrainer.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_PROGRESS_CALLBACK, starting_callbacks
 from paddletrainer.callbacks.handler import CallbackHandler
-from paddletrainer.callbacks.progress import PrinterCallback, ProgressCallback
 from paddletrainer.callbacks.scores import find_score, track_best
-from paddletrainer.callbacks.tokens import TokenCounter
-from paddletrainer.callbacks.trackers import reporting_callbacks
 from paddletrainer.checkpoint import Checkpoints
 from paddletrainer.checkpoint.changes import describe_run
 from paddletrainer.checkpoint.record import RunRecord
@@ -34,7 +31,7 @@ from paddletrainer.engine.optimizers import as_list, rate_of, schedule_of
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring import results
 from paddletrainer.monitoring.memory import MemoryTracker
-from paddletrainer.monitoring.messages import begin_run, close_bars, notice
+from paddletrainer.monitoring.messages import begin_run, close_bars, logger, notice
 from paddletrainer.optimization import defaults
 from paddletrainer.state import (
     TRAINER_STATE_NAME,
@@ -51,9 +48,7 @@ from paddletrainer.training.loop import TrainingLoop
 from paddletrainer.training.overrides import overridden_methods, takes, warn_of_uncalled_hooks
 from paddletrainer.training.resuming import Resumer, load_best_model
 
-__all__ = ["DEFAULT_CALLBACKS", "TRAINER_STATE_NAME", "Trainer", "has_length"]
-
-DEFAULT_CALLBACKS: list[Any] = [DefaultFlowCallback]
+__all__ = ["DEFAULT_CALLBACKS", "DEFAULT_PROGRESS_CALLBACK", "TRAINER_STATE_NAME", "Trainer", "has_length", "logger"]
 
 
 class Trainer:
@@ -113,11 +108,8 @@ class Trainer:
         self._take_model(model)
         self._checkpoints = Checkpoints(args)
 
-        builtin = [*DEFAULT_CALLBACKS, *reporting_callbacks(args), *[TokenCounter] * args.count_trained_tokens]
-        display = PrinterCallback if args.disable_tqdm else ProgressCallback
-        self.callback_handler = CallbackHandler(
-            [*builtin, *(callbacks or ()), display], model, tokenizer, self.optimizer, self.lr_scheduler
-        )
+        listed, internal = starting_callbacks(args, callbacks or ())
+        self.callback_handler = CallbackHandler(listed, model, tokenizer, *optimizers, internal=internal)
         self.callback_handler.engine, self.callback_handler.grad_sampler = self.engine, self.sample_gradients
         self._fire("on_init_end")
         self._memory_tracker.stop_and_update_metrics(stage="init")
@@ -363,10 +355,14 @@ class Trainer:
         return metrics
 
     def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
-        """Return the model's outputs for every row, in order, with the labels and metrics if there are labels."""
+        """Return the model's outputs for every row, in order, and any labels and metrics.
+
+        Under `prediction_loss_only`, no outputs are kept, and the loss is the only metric.
+        """
         self._memory_tracker.start("test")
         loader = self.get_test_dataloader(test_dataset)
-        output = evaluation.timed_pass(self, loader, "Prediction", False, ignore_keys, metric_key_prefix)
+        loss_only = self.args.prediction_loss_only
+        output = evaluation.timed_pass(self, loader, "Prediction", loss_only, ignore_keys, metric_key_prefix)
         self._memory_tracker.stop_and_update_metrics(output.metrics, "test")
         return PredictionOutput(output.predictions, output.label_ids, output.metrics)
 
@@ -510,7 +506,7 @@ class Trainer:
         if metrics:  # An override of `_maybe_log_save_evaluate` leaves this to the save.
             track_best(self.args, self.state, metrics)
         progress = self._loop.progress_to_save() if self._loop else Progress(self.state)
-        callbacks = [*self.callback_handler.callbacks, *(self._loop.stateful if self._loop else [])]
+        callbacks = [*self.callback_handler.all_callbacks, *(self._loop.stateful if self._loop else [])]
         with self._checkpoints.saving(self.engine, progress, callbacks) as folder:
             self.save_model(str(folder))
 

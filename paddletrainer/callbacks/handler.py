@@ -7,6 +7,7 @@ from typing import Any
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.callbacks.base import TrainerCallback
 from paddletrainer.distributed.watchdog import rank as watchdog
+from paddletrainer.monitoring.messages import logger
 from paddletrainer.state import TrainerControl, TrainerState
 
 
@@ -33,8 +34,19 @@ def _event(name: str, keyword: str | None = None, clears: tuple[str, ...] = ()) 
 class CallbackHandler(TrainerCallback):
     """Passes each event to `callbacks`, in order."""
 
-    def __init__(self, callbacks: Iterable[Any], model: Any, tokenizer: Any, optimizer: Any, lr_scheduler: Any) -> None:
+    def __init__(
+        self,
+        callbacks: Iterable[Any],
+        model: Any,
+        tokenizer: Any,
+        optimizer: Any,
+        lr_scheduler: Any,
+        *,
+        internal: Iterable[Any] = (),
+    ) -> None:
         self.callbacks: list[Any] = []
+        #: The Trainer's own bookkeeping. It gets each event first. Scripts index `callbacks`, so it is kept apart.
+        self.internal = list(internal)
         for callback in callbacks:
             self.add_callback(callback)
         self.model, self.tokenizer, self.optimizer, self.lr_scheduler = model, tokenizer, optimizer, lr_scheduler
@@ -45,8 +57,20 @@ class CallbackHandler(TrainerCallback):
         #: The Trainer's scope. It is entered around the callbacks, which may build other arguments or another Trainer.
         self.scope: AbstractContextManager[None] = nullcontext()
 
+    @property
+    def all_callbacks(self) -> list[Any]:
+        return [*self.internal, *self.callbacks]
+
+    @property
+    def callback_list(self) -> str:
+        """The class names of `callbacks`, one on each line."""
+        return "\n".join(type(callback).__name__ for callback in self.callbacks)
+
     def add_callback(self, callback: Any) -> None:
-        self.callbacks.append(callback() if isinstance(callback, type) else callback)
+        added = callback() if isinstance(callback, type) else callback
+        if any(type(held) is type(added) for held in self.callbacks):
+            logger.warning(f"There is already a callback of {type(added)}. Both will get every event.")
+        self.callbacks.append(added)
 
     def pop_callback(self, callback: Any) -> Any:
         """Remove and return the callback, or the first of that class. Return None if there is none."""
@@ -112,6 +136,6 @@ class CallbackHandler(TrainerCallback):
         default = getattr(TrainerCallback, name, None)
         return [
             hook
-            for callback in self.callbacks
+            for callback in self.all_callbacks
             if (hook := getattr(callback, name, None)) and getattr(hook, "__func__", hook) is not default
         ]

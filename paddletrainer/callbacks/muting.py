@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from paddletrainer.callbacks.handler import CallbackHandler
 from paddletrainer.callbacks.trackers import INTEGRATION_TO_CALLBACK, METRICS_NAME
@@ -13,15 +14,21 @@ from paddletrainer.callbacks.trackers.files import RankMetricsCallback
 @contextmanager
 def trackers_muted(handler: CallbackHandler) -> Iterator[None]:
     """Pass no event to the trackers inside the block."""
+    with _without_trackers(handler.internal), _without_trackers(handler.callbacks):
+        yield
+
+
+@contextmanager
+def _without_trackers(callbacks: list[Any]) -> Iterator[None]:
     kinds = {Tracker, RankMetricsCallback, *INTEGRATION_TO_CALLBACK.values()}
-    muted = [(place, each) for place, each in enumerate(handler.callbacks) if kinds.intersection(type(each).__mro__)]
+    muted = [(place, each) for place, each in enumerate(callbacks) if kinds.intersection(type(each).__mro__)]
     for place, _ in reversed(muted):
-        del handler.callbacks[place]
+        del callbacks[place]
     try:
         yield
     finally:
         for place, tracker in muted:
-            handler.callbacks.insert(place, tracker)
+            callbacks.insert(place, tracker)
 
 
 def has_reported_end(output_dir: str) -> bool:

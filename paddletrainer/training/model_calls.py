@@ -20,7 +20,7 @@ def step_functions(trainer: TrainerInterface) -> StepFunctions:
 
     def train(inputs: Any, position: int) -> paddle.Tensor:
         keywords = {"step_control": position} if wants_position else {}
-        return objective.scalar_loss(trainer.training_step(trainer.model_wrapped, for_loss(inputs), **keywords))
+        return objective.step_loss(trainer.training_step(trainer.model_wrapped, for_loss(inputs), **keywords))
 
     def loss(inputs: Any) -> paddle.Tensor:
         inputs = trainer.loop_internals.prepare_inputs(for_loss(inputs))

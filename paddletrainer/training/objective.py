@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,12 @@ def scalar_loss(loss: Any) -> paddle.Tensor:
             'or under the key "loss", or give the Trainer a criterion that takes the mean.'
         )
     return loss
+
+
+def step_loss(result: Any) -> paddle.Tensor:
+    """Return the result of `training_step` as a tensor. It is only logged, so it may be a plain number."""
+    is_plain = isinstance(result, Real) or (isinstance(result, np.ndarray) and result.size == 1)
+    return paddle.full([], np.asarray(result).item(), "float32") if is_plain else scalar_loss(result)
 
 
 def loss_without_labels(outputs: Any) -> paddle.Tensor | None:

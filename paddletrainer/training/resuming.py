@@ -47,7 +47,7 @@ class Resumer:
         """Load the state of the optimizers and the callbacks, and return the RNG state for the loop to restore."""
         if self._checkpoint is None:
             return None
-        callbacks = [*self._trainer.callback_handler.callbacks, *loop.stateful]
+        callbacks = [*self._trainer.callback_handler.all_callbacks, *loop.stateful]
         rng_state = self._checkpoints.load_training_state(self._checkpoint, self._trainer.engine, callbacks)
         if self._resets.best_score:
             for callback in callbacks:

@@ -45,8 +45,11 @@ class _Board(Tracker):
         self._writer(args).add_text("args", args.to_json_string(), state.global_step)
 
     def _write(self, args: TrainingArguments, step: int, logs: Mapping[str, Any]) -> None:
+        writer = self._writer(args)
         for tag, value in scalars(logs).items():
-            self._writer(args).add_scalar(tag, value, step)
+            writer.add_scalar(tag, value, step)
+        if hasattr(writer, "flush"):  # A script's own writer may lack it.
+            writer.flush()
 
     def _end(self) -> None:
         writer = getattr(self, self._attribute)
@@ -75,6 +78,9 @@ class TensorBoardCallback(_Board):
             log_dir or args.logging_dir, flush_secs=_FLUSH_SECONDS, filename_suffix=f".{time.time_ns()}"
         )
         self._guard_file(self.tb_writer)
+        with suppress(AttributeError):  # The library's `flush` does not wait for its queue, so events bypass that.
+            events = self.tb_writer.file_writer.event_writer
+            events.add_event = events._ev_writer.write_event
         # This hides the steps that an interrupted run had logged beyond its checkpoint. The library's `purge_step`
         # does the same, but it writes before the file can be guarded.
         if self._first_step is not None:
