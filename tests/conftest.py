@@ -14,6 +14,11 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 # So that `bf16` means the same on every CPU. The tests of a CPU's bfloat16 products turn those on themselves.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")
+# No tracker may reach a server, whichever test or example turns it on, and whoever is logged in on this machine.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SWANLAB_MODE="offline")
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for address in "MLFLOW_TRACKING_URI", "SWANLAB_WEBHOOK":
+    os.environ.pop(address, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

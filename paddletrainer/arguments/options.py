@@ -10,7 +10,7 @@ from paddletrainer.arguments.misspellings import key_suggestion
 from paddletrainer.arguments.values import Expected, choose, convert, named_choices, words
 
 # The package that each built-in name of `report_to` needs.
-TRACKER_PACKAGES = {"tensorboard": "tensorboardX", "visualdl": "visualdl", "wandb": "wandb", "mlflow": "mlflow"}
+TRACKER_PACKAGES = {"tensorboard": "tensorboardX"} | {name: name for name in ("visualdl", "wandb", "mlflow", "swanlab")}
 
 
 def _table(*, implemented: str = "", memory_savers: str = "", inert: str) -> dict[str, Support]:

@@ -40,7 +40,7 @@ class LoggingArguments:
     disable_tqdm: bool | None = setting(None, "Turn off the progress bar, and print plain lines instead.")
     report_to: list[str] = setting(
         None,
-        "The experiment trackers: tensorboard, visualdl, wandb, mlflow, all (if installed) or none.",
+        "The experiment trackers: tensorboard, visualdl, wandb, mlflow, swanlab, all (if installed) or none.",
         read=read_trackers,
     )
     logging_dir: str = setting(None, "The folder for the trackers' files. The default is output_dir/runs.")

@@ -4,6 +4,7 @@ from paddletrainer.callbacks.base import TrainerCallback
 from paddletrainer.callbacks.trackers import (
     INTEGRATION_TO_CALLBACK,
     MLflowCallback,
+    SwanLabCallback,
     TensorBoardCallback,
     VisualDLCallback,
     WandbCallback,
@@ -13,6 +14,7 @@ from paddletrainer.callbacks.trackers import (
 __all__ = [
     "INTEGRATION_TO_CALLBACK",
     "MLflowCallback",
+    "SwanLabCallback",
     "TensorBoardCallback",
     "TrainerCallback",
     "VisualDLCallback",
