@@ -46,6 +46,7 @@ nav:
       - Rows and conversations: conversations.md
       - Pretraining: pretraining.md
       - Check: check.md
+      - Evaluation by generation: generation-metrics.md
       - Generate and export: commands.md
   - Reference:
       - Arguments: arguments.md

@@ -9,6 +9,7 @@ from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.arguments.model import CHOSEN_BY_DEVICE
 
 _TRIAL_STEPS = 5
+_LESS_IS_BETTER = ("ppl", "cut_answers")
 
 
 @dataclass
@@ -52,7 +53,10 @@ class RecipeArguments(TrainingArguments):
         if self.benchmark:
             self.do_eval = self.do_predict = self.load_best_model_at_end = False
             self.evaluation_strategy = self.save_strategy = IntervalStrategy.NO
-        if self.greater_is_better is None and self.metric_for_best_model in ("ppl", "eval_ppl"):
+        if (
+            self.greater_is_better is None
+            and (self.metric_for_best_model or "").removeprefix("eval_") in _LESS_IS_BETTER
+        ):
             self.greater_is_better = False
         super().fill_in()
         if self.offload_recompute_inputs and (not self.recompute or self.recompute_granularity == "core_attn"):
