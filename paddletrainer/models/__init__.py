@@ -3,7 +3,12 @@
 from pathlib import Path
 
 from paddletrainer.models import lora
-from paddletrainer.models.auto import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from paddletrainer.models.auto import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.lora.config import LoRAConfig
 from paddletrainer.models.specs.recompute import RecomputePlan
@@ -11,6 +16,7 @@ from paddletrainer.models.specs.recompute import RecomputePlan
 __all__ = [
     "AutoConfig",
     "AutoModelForCausalLM",
+    "AutoModelForSequenceClassification",
     "AutoTokenizer",
     "DecoderConfig",
     "LoRAConfig",

@@ -8,19 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 from paddletrainer.backend.runtime import load_paddle
 from paddletrainer.data.tokenizer import Tokenizer, has_tokenizer
+from paddletrainer.errors import UserError
 from paddletrainer.io.json_file import read_json
 from paddletrainer.models import families
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.specs.quantization import Quantization, quantization_of
-from paddletrainer.models.weights import folder, hub
+from paddletrainer.models.weights import adapter_labels, folder, hub, shapes
 from paddletrainer.models.weights.fingerprint import fingerprint
 from paddletrainer.models.weights.origin import Origin, locate
+from paddletrainer.models.weights.random import random_weights
+from paddletrainer.monitoring.messages import warn_once
 
 if TYPE_CHECKING:
     from paddletrainer.models.causal_lm import CausalLM
+    from paddletrainer.models.classifier import SequenceClassifier
 
-__all__ = ["AutoConfig", "AutoModelForCausalLM", "AutoTokenizer"]
+__all__ = ["AutoConfig", "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoTokenizer"]
 
 NameOrFolder = str | os.PathLike[str]
 
@@ -60,18 +64,52 @@ class AutoModelForCausalLM:
         `weight_quantize_algo` is "nf4" or "weight_only_int8". It quantizes the projections as they load, for QLoRA.
         """
         quantization = quantization_of(weight_quantize_algo, qlora_weight_blocksize)
-        if config and not revision and config.name_or_path == os.fspath(name_or_folder):
-            revision = config.revision
-        origin = locate(name_or_folder, revision)
-        if config and not revision and config.name_or_path == origin.base:  # An adapter's base.
-            origin = replace(origin, revision=config.revision or origin.revision)
-        config = (config or origin.read_config()).replace(**config_overrides)
+        origin = _locate_with(config, name_or_folder, revision)
+        config = (config or origin.read_config()).replace(**config_overrides).as_language_model()
         return load_pretrained(origin, config, dtype, quantization=quantization)
 
     @staticmethod
     def from_config(config: DecoderConfig, dtype: Any = None) -> "CausalLM":
         """Build a model with random weights, which follow Paddle's seed and are the same on every layout."""
-        return build_random(config, dtype)
+        return build_random(config.replace(architectures=None) if config.classifier else config, dtype)
+
+
+class AutoModelForSequenceClassification:
+    """Builds a classifier, a regressor or a reward model, on any layout that `AutoModelForCausalLM` takes."""
+
+    @staticmethod
+    def from_pretrained(
+        name_or_folder: NameOrFolder,
+        dtype: Any = None,
+        config: DecoderConfig | None = None,
+        revision: str | None = None,
+        *,
+        ignore_mismatched_sizes: bool = False,
+        weight_quantize_algo: str | None = None,
+        qlora_weight_blocksize: int = 64,
+        **config_overrides: Any,
+    ) -> "SequenceClassifier":
+        """Load a stored classifier, or put a new head on a stored language model. It is in evaluation mode.
+
+        `config_overrides` may give `num_labels`, `id2label`, `problem_type` and `pad_token_id`. A new head follows
+        Paddle's seed. With `ignore_mismatched_sizes`, one also replaces a stored head for another number of labels.
+        The other arguments are those of `AutoModelForCausalLM.from_pretrained`.
+        """
+        quantization = quantization_of(weight_quantize_algo, qlora_weight_blocksize)
+        origin = _locate_with(config, name_or_folder, revision)
+        stored = origin.read_config()
+        config = (config or stored).as_classifier(**config_overrides)
+        if stored.classifier and stored.num_labels != config.num_labels and not ignore_mismatched_sizes:
+            raise UserError(
+                f"num_labels is {config.num_labels}, but the head of {name_or_folder} has {stored.num_labels}. "
+                "Leave it out, or set ignore_mismatched_sizes=True to train a new head."
+            )
+        return load_pretrained(origin, config, dtype, quantization=quantization)
+
+    @staticmethod
+    def from_config(config: DecoderConfig, dtype: Any = None, **config_overrides: Any) -> "SequenceClassifier":
+        """Build a classifier with random weights, which follow Paddle's seed and are the same on every layout."""
+        return build_random(config.as_classifier(**config_overrides), dtype)
 
 
 class AutoTokenizer(Tokenizer):
@@ -80,6 +118,16 @@ class AutoTokenizer(Tokenizer):
         """Read the tokenizer of a model's folder or hub name. An adapter without a tokenizer gives its base's."""
         path = hub.resolve(folder, weights=False, revision=revision)
         return super().from_pretrained(path if has_tokenizer(path) else locate(folder, revision).base_folder())
+
+
+def _locate_with(config: DecoderConfig | None, name_or_folder: NameOrFolder, revision: str | None) -> Origin:
+    """Find the model. Without a `revision`, it is at the one from which `config` was read."""
+    if config and not revision and config.name_or_path == os.fspath(name_or_folder):
+        revision = config.revision
+    origin = locate(name_or_folder, revision)
+    if config and not revision and config.name_or_path == origin.base:  # An adapter's base.
+        return replace(origin, revision=config.revision or origin.revision)
+    return origin
 
 
 def read_base(origin: Origin, config: DecoderConfig, keeps_tie: bool = False) -> tuple[DecoderConfig, Mapping]:
@@ -97,12 +145,19 @@ def load_pretrained(
     keeps_tie: bool = False,
     defer: bool = False,
     quantization: Quantization | None = None,
-) -> "CausalLM":
-    """Load the base with its adapter. With `defer`, the base's weights are left to the model's `load_deferred`."""
+) -> Any:
+    """Load the base with its adapter, and with the head that `config` asks for.
+
+    With `defer`, the base's weights are left to the model's `load_deferred`.
+    """
     config, weights = read_base(origin, config, keeps_tie)
     if config.name_or_path == origin.base:
         config = replace(config, revision=origin.revision)
-    model = _build(config, [weights], dtype, defer, quantization)
+    needs_head = config.classifier and shapes.SCORE not in weights
+    if needs_head and not adapter_labels.is_classifier(origin.adapter_folder()):
+        model = _build(config, [weights, _new_head(origin, config)], dtype, defer, quantization)
+    else:
+        model = _build(config, [weights], dtype, defer, quantization)
     model.weights_fingerprint = fingerprint(weights)
     model.untrained_parts = folder.read_untrained(origin.base_folder(weights=True), config)
     if adapter_folder := origin.adapter_folder(weights=True):
@@ -116,7 +171,7 @@ def load_pretrained(
 
 def build_random(
     config: DecoderConfig, dtype: Any, defer: bool = False, quantization: Quantization | None = None
-) -> "CausalLM":
+) -> Any:
     """Build a model with random weights. With `defer`, they are left to the model's `load_deferred`."""
     paddle = load_paddle()
     from paddletrainer.distributed import topology
@@ -129,13 +184,27 @@ def build_random(
     return _build(config, groups, dtype, defer, quantization)
 
 
+def _new_head(origin: Origin, config: DecoderConfig) -> Mapping:
+    load_paddle()
+    from paddletrainer.models.layers.base import shared_seed
+
+    stored = origin.read_config().classifier
+    dropped = f"head for {stored.count} labels" if stored else "language model head (lm_head)"
+    warn_once(
+        f"The {dropped} of {origin.base} is not used. The model has a new head in its place ({shapes.SCORE}, with "
+        f"num_labels={config.num_labels}), whose scores mean nothing until it is trained."
+    )
+    return {shapes.SCORE: random_weights(config, shared_seed())[shapes.SCORE]}
+
+
 def _build(
     config: DecoderConfig, groups: Iterable[Mapping], dtype: Any, defer: bool, quantization: Quantization | None
-) -> "CausalLM":
+) -> Any:
     load_paddle()
     from paddletrainer.models.causal_lm import CausalLM
+    from paddletrainer.models.classifier import SequenceClassifier
 
-    model = CausalLM(config, dtype, quantization)
+    model = (SequenceClassifier if config.classifier else CausalLM)(config, dtype, quantization)
     if defer:
         model.defer(groups)
     else:

@@ -7,7 +7,7 @@ from paddletrainer.engine.loss_parts import report_loss_parts
 from paddletrainer.errors import UserError
 from paddletrainer.models import outputs, unpadding
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.decoder_model import DecoderModel
+from paddletrainer.models.decoder_model import DecoderModel, StageResult
 from paddletrainer.models.generation import generate
 from paddletrainer.models.kernels.precision import cast, computing
 from paddletrainer.models.label_shift import LabelShiftCheck
@@ -34,20 +34,20 @@ class CausalLM(DecoderModel):
         labels: Any = None,
         return_logits: bool = True,
         per_sample: bool = False,
+        *,
+        output_hidden_states: bool = False,
     ) -> Any:
         """Return `(logits,)`, or `(loss, logits)` if there are `labels`. The inputs are [rows, tokens].
 
         `attention_mask` is 0 at padding. A position of 0 starts a sample, which sees nothing before it. `labels` are
         already shifted: each is the token after its input, or negative. The loss is the mean over labelled tokens.
         Without `return_logits` the result is `(loss,)`. With `per_sample` it is each sample's summed log-probability
-        and its number of labels.
+        and its number of labels. `output_hidden_states` adds `hidden_states` at the end: the input of each layer and
+        the output of the last norm, each [rows, tokens, hidden_size] with zeros at padding.
         """
-        if self.model.stage_count > 1:
-            raise UserError(
-                "Under pipeline parallel, a process holds only its own stages of the model. "
-                "Use the Trainer's train, evaluate or predict, or the model's generate."
-            )
-        return self.run_stage(0, None, input_ids, position_ids, attention_mask, labels, return_logits, per_sample)
+        self._refuse_stages("Use the Trainer's train, evaluate or predict, or the model's generate.")
+        inputs = input_ids, position_ids, attention_mask, labels, return_logits, per_sample
+        return self.run_stage(0, None, *inputs, output_hidden_states=output_hidden_states)
 
     def run_stage(
         self,
@@ -59,6 +59,8 @@ class CausalLM(DecoderModel):
         labels: Any = None,
         return_logits: bool = True,
         per_sample: bool = False,
+        *,
+        output_hidden_states: bool = False,
     ) -> Any:
         """Run one pipeline stage. The last stage returns what `forward` does, and the others return hidden states."""
         if per_sample and labels is None:
@@ -67,32 +69,19 @@ class CausalLM(DecoderModel):
         # Balancing counts the tokens after a sample's last label too, if a mask tells them from padding.
         is_balanced = self.config.mixture and self.config.mixture.router.is_balanced
         skips_tails = labels is not None and not (is_balanced and attention_mask is not None)
-        flat = self.flatten(input_ids, position_ids, attention_mask, labels, labelled_only=loss_only and skips_tails)
-        if labels is not None:
+        labelled_only = loss_only and skips_tails and not output_hidden_states
+        flat = self.flatten(input_ids, position_ids, attention_mask, labels, labelled_only=labelled_only)
+        if has_loss := labels is not None:
             self._label_shift.look_at(flat.ids, flat.labels, flat.owners)
         with computing(self.dtype) as dtypes:
-            hidden, balance_losses = self._run_backbone(stage, hidden, flat, dtypes, labels is not None, skips_tails)
+            result = self._run_backbone(stage, hidden, flat, dtypes, has_loss, skips_tails, output_hidden_states)
             if stage < self.model.stage_count - 1:
-                return hidden
-            if labels is None:
-                return outputs.Logits(self.lm_head(hidden, flat, HeadOutput.LOGITS))
-            if per_sample:
-                counts = flat.on_device["label_counts"].clone()  # A view would keep the whole upload alive.
-                log_probs = self.lm_head(hidden, flat, HeadOutput.LOG_PROBS)
-                if balance_losses is None:
-                    return outputs.SampleScores(log_probs, counts)
-                return outputs.BalancedSampleScores(log_probs, counts, cast(balance_losses, log_probs.dtype))
-            if self.report_accuracy and not self.training:
-                report_loss_parts({"accuracy": self.lm_head(hidden, flat, HeadOutput.ACCURACY)})
-            loss = self.lm_head(hidden, flat, HeadOutput.LOSS)
-            if balance_losses is not None:  # Each sample weighs as much as in the cross entropy.
-                counts = flat.on_device["label_counts"].astype(balance_losses.dtype)
-                balance_loss = cast((balance_losses * counts).sum() / counts.sum().clip(min=1), loss.dtype)
-                report_loss_parts({"balance_loss": balance_loss})
-                loss = loss + self.balance_loss_coef * balance_loss if self.training else loss
-        if loss_only:
-            return outputs.Loss(loss)
-        return outputs.LossAndLogits(loss, lambda: self.lm_head(hidden, flat, HeadOutput.LOGITS))
+                return result.hidden
+            if not has_loss:
+                scored: Any = outputs.Logits(self.lm_head(result.hidden, flat, HeadOutput.LOGITS))
+            else:
+                scored = self._sample_scores(result, flat) if per_sample else self._loss(result, flat, return_logits)
+        return outputs.with_hidden_states(scored, result.hidden_states)
 
     def generate(self, input_ids: Any, attention_mask: Any = None, **settings: Any) -> generate.Generated:
         """Continue each prompt. `settings` are those of `generation.Decoding`. Returns the new ids and their scores."""
@@ -106,3 +95,21 @@ class CausalLM(DecoderModel):
 
     def training_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return {**inputs, "return_logits": False}
+
+    def _sample_scores(self, result: StageResult, tokens: unpadding.Tokens) -> Any:
+        counts = tokens.on_device["label_counts"].clone()  # A view would keep the whole upload alive.
+        log_probs = self.lm_head(result.hidden, tokens, HeadOutput.LOG_PROBS)
+        if result.balance_losses is None:
+            return outputs.SampleScores(log_probs, counts)
+        return outputs.BalancedSampleScores(log_probs, counts, cast(result.balance_losses, log_probs.dtype))
+
+    def _loss(self, result: StageResult, tokens: unpadding.Tokens, return_logits: bool) -> Any:
+        hidden = result.hidden
+        if self.report_accuracy and not self.training:
+            report_loss_parts({"accuracy": self.lm_head(hidden, tokens, HeadOutput.ACCURACY)})
+        loss = self.lm_head(hidden, tokens, HeadOutput.LOSS)
+        if result.balance_losses is not None:
+            loss = self._with_balance_loss(loss, result.balance_losses, tokens.on_device["label_counts"])
+        if not return_logits:
+            return outputs.Loss(loss)
+        return outputs.LossAndLogits(loss, lambda: self.lm_head(hidden, tokens, HeadOutput.LOGITS))

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from paddletrainer.errors import UserError
+from paddletrainer.models.labels import CLASSIFIER, Labels, read_labels
+from paddletrainer.models.settings import SettingsReader
 from paddletrainer.models.specs.attention import AttentionSpec
-from paddletrainer.models.specs.decoder import HeadSpec, LayerSpec, MLPSpec, ModelSpec
+from paddletrainer.models.specs.decoder import HeadSpec, LayerSpec, MLPSpec, ModelSpec, ScoreSpec
 from paddletrainer.models.specs.experts import MixtureSpec
 from paddletrainer.models.specs.parts import EmbeddingSpec, NormSpec
 from paddletrainer.models.specs.rope import Rope
@@ -66,11 +69,48 @@ class DecoderConfig:
     #: A mixture of experts, and the indices of the layers in which it takes the place of the MLP.
     mixture: MixtureSpec | None = None
     mixture_layers: frozenset[int] = frozenset()
+    #: The labels, if the model is a classifier. None means a language model.
+    classifier: Labels | None = None
 
     @property
     def is_multimodal(self) -> bool:
         """Whether `config.json` describes a larger model, of which this is the text model."""
         return self.settings.get(TEXT_SECTION) is not None
+
+    @property
+    def labels(self) -> Labels:
+        """The labels of the classifier, or those that `as_classifier` would give to a language model."""
+        return self.classifier or read_labels(SettingsReader(self.settings, "The model's config"))
+
+    @property
+    def num_labels(self) -> int:
+        return self.labels.count
+
+    @property
+    def id2label(self) -> dict[int, str]:
+        return dict(enumerate(self.labels.names))
+
+    @property
+    def label2id(self) -> dict[str, int]:
+        return self.labels.settings()["label2id"]
+
+    @property
+    def problem_type(self) -> str | None:
+        return self.labels.problem_type
+
+    def as_classifier(self, **overrides: Any) -> "DecoderConfig":
+        """Return the config of a classifier on the same backbone. `overrides` are settings such as `num_labels`."""
+        return self.replace(**overrides | {"architectures": [CLASSIFIER]})
+
+    def as_language_model(self) -> "DecoderConfig":
+        """Return this config, and refuse that of a classifier."""
+        if self.classifier:
+            raise UserError(
+                f"{self.name_or_path or 'The model'} is a classifier or a reward model. It has no language model head, "
+                "so it cannot generate or be trained to. Load it with AutoModelForSequenceClassification, or use the "
+                "language model that it was made from."
+            )
+        return self
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
@@ -81,8 +121,12 @@ class DecoderConfig:
         if self.rope is None:
             embeddings["embed_positions"] = EmbeddingSpec(self.max_position_embeddings, self.hidden_size)
         layers = {index: self.layer_spec(index) for index in range(self.num_hidden_layers)}
-        head = HeadSpec(self.vocab_size, self.hidden_size, self.tie_word_embeddings)
-        return ModelSpec(embeddings, layers, layers[0].norm, head, self.embedding_dropout)
+        return ModelSpec(embeddings, layers, layers[0].norm, self.head_spec(), self.embedding_dropout)
+
+    def head_spec(self) -> HeadSpec | ScoreSpec:
+        if self.classifier:
+            return ScoreSpec(self.classifier.count, self.hidden_size)
+        return HeadSpec(self.vocab_size, self.hidden_size, self.tie_word_embeddings)
 
     def layer_spec(self, index: int) -> LayerSpec:
         norm = self.norm_spec(self.hidden_size)

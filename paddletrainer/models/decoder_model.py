@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -10,18 +10,19 @@ import paddle
 from paddletrainer.backend import devices
 from paddletrainer.distributed import topology
 from paddletrainer.distributed.shard import Box, Shard
-from paddletrainer.engine.loss_parts import report_counts
+from paddletrainer.engine.loss_parts import report_counts, report_loss_parts
 from paddletrainer.errors import UserError
 from paddletrainer.io.tensor_maps import LazyTensors
 from paddletrainer.models import kernels, unpadding
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.kernels.precision import Dtypes
+from paddletrainer.models.kernels.precision import Dtypes, cast
 from paddletrainer.models.layers.balance import BalanceRecord, RoutingRecord, counted_owners
 from paddletrainer.models.layers.balance_bias import update_biases
 from paddletrainer.models.layers.base import SpecLayer
 from paddletrainer.models.layers.decoder import Backbone
 from paddletrainer.models.layers.quantized_storage import QuantizedParameters
 from paddletrainer.models.layers.region import Region
+from paddletrainer.models.layers.selection import padded
 from paddletrainer.models.layers.storage import fill, fill_share, gather
 from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.lora.config import LoRAConfig
@@ -33,6 +34,13 @@ from paddletrainer.models.weights.untrained import UntrainedParts
 from paddletrainer.monitoring.messages import warn_once
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+class StageResult(NamedTuple):
+    #: What the next pipeline stage gets, or what the head reads. Only the last stage fills the other fields.
+    hidden: Any
+    balance_losses: paddle.Tensor | None = None
+    hidden_states: list[paddle.Tensor] | None = None
 
 
 class DecoderModel(paddle.nn.Layer):
@@ -205,19 +213,62 @@ class DecoderModel(paddle.nn.Layer):
             warn_once("router_bias_update_rate has no effect under LoRA, because an adapter cannot store the biases.")
         return {"max_expert_load": update_biases(self, counts, 0.0 if self.lora_config else rate, self.topology)}
 
+    def _refuse_stages(self, cure: str) -> None:
+        if self.model.stage_count > 1:
+            raise UserError(f"Under pipeline parallel, a process holds only its own stages of the model. {cure}")
+
     def _run_backbone(
-        self, stage: int, hidden: Any, tokens: unpadding.Tokens, dtypes: Dtypes, has_loss: bool, skips_tails: bool
+        self,
+        stage: int,
+        hidden: Any,
+        tokens: unpadding.Tokens,
+        dtypes: Dtypes,
+        has_loss: bool,
+        skips_tails: bool,
+        keeps_states: bool,
+    ) -> StageResult:
+        """With `keeps_states`, the inputs of all layers so far travel along with each stage's output."""
+        if not keeps_states:
+            return StageResult(*self._run_layers(stage, hidden, tokens, dtypes, has_loss, skips_tails, None))
+        hidden, *states = hidden if stage else (None,)
+        hidden, balance_losses = self._run_layers(stage, hidden, tokens, dtypes, has_loss, skips_tails, states)
+        if stage < self.model.stage_count - 1:
+            # A backward pass must not start from a tensor that it also reaches from another.
+            return StageResult((hidden, *(state.clone() for state in states)))
+        states.append(cast(hidden, dtypes.stream))
+        return StageResult(hidden, balance_losses, [padded(state, tokens, self.model.region) for state in states])
+
+    def _with_balance_loss(
+        self, loss: paddle.Tensor, balance_losses: paddle.Tensor | None, weights: paddle.Tensor
+    ) -> paddle.Tensor:
+        """Report the mean balance loss, and add it in training. Each sample weighs as much as in the loss."""
+        if balance_losses is None:
+            return loss
+        weights = weights.astype(balance_losses.dtype)
+        balance_loss = cast((balance_losses * weights).sum() / weights.sum().clip(min=1), loss.dtype)
+        report_loss_parts({"balance_loss": balance_loss})
+        return loss + self.balance_loss_coef * balance_loss if self.training else loss
+
+    def _run_layers(
+        self,
+        stage: int,
+        hidden: Any,
+        tokens: unpadding.Tokens,
+        dtypes: Dtypes,
+        has_loss: bool,
+        skips_tails: bool,
+        layer_inputs: list[paddle.Tensor] | None,
     ) -> tuple[Any, paddle.Tensor | None]:
         """Return a stage's output. The last stage also returns each sample's balance loss, if there is one."""
         if not self.config.mixture:
-            return self.model(stage, hidden, tokens, dtypes), None
+            return self.model(stage, hidden, tokens, dtypes, layer_inputs=layer_inputs), None
         router, region, earlier_sums = self.config.mixture.router, self.model.region, None
         owners, record = counted_owners(tokens, region, skips_tails), RoutingRecord()
         if has_loss and router.balance_loss_coef:
             layers = [f"model.layers.{index}.mlp" for index in sorted(self.config.mixture_layers)]
             record = BalanceRecord(router, owners, tokens.sample_count, layers, region)
             hidden, earlier_sums = hidden if stage else (None, None)
-        hidden = self.model(stage, hidden, tokens, dtypes, routing=record)
+        hidden = self.model(stage, hidden, tokens, dtypes, routing=record, layer_inputs=layer_inputs)
         if self.training:
             report_counts(record.loads(owners < tokens.sample_count, router.outputs))
         if not isinstance(record, BalanceRecord):

@@ -40,7 +40,7 @@ def _makers(tokens: "Tokens") -> dict[str, Callable[[], np.ndarray]]:
         sources[places] = np.arange(len(places))
         return sources
 
-    return {
+    makers: dict[str, Callable[[], np.ndarray]] = {
         # These are about this rank's own tokens.
         "ids": lambda: ids,
         "positions": lambda: positions,
@@ -60,3 +60,5 @@ def _makers(tokens: "Tokens") -> dict[str, Callable[[], np.ndarray]]:
         "last_tokens": lambda: np.cumsum(np.bincount(all_owners)) - 1,
         "label_counts": lambda: np.bincount(all_owners[all_labels[: len(all_owners)] >= 0], minlength=sample_count),
     }
+    # The pooled tokens of all context ranks, counted from this rank's first token.
+    return makers if (pooled := tokens.pooled) is None else makers | {"pooled": lambda: pooled - own.start}

@@ -1,7 +1,9 @@
 """What a call of the model returns."""
 
+import collections
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -32,15 +34,27 @@ class BalancedSampleScores(NamedTuple):
     sample_balance_losses: paddle.Tensor
 
 
+class Classified(NamedTuple):
+    loss: paddle.Tensor
+    logits: paddle.Tensor
+
+
+class BalancedLogits(NamedTuple):
+    """A classifier's logits, and balance losses as in `BalancedSampleScores`."""
+
+    logits: paddle.Tensor
+    sample_balance_losses: paddle.Tensor
+
+
 class LossAndLogits(tuple):
     """The pair (loss, logits). The logits are computed only if and when the caller reads them."""
 
-    __match_args__ = ("loss", "logits")
+    __match_args__: tuple[str, ...] = ("loss", "logits")
     _make_logits: Callable[[], paddle.Tensor] | None
     _logits: paddle.Tensor
 
-    def __new__(cls, loss: paddle.Tensor, make_logits: Callable[[], paddle.Tensor]) -> "LossAndLogits":
-        pair = super().__new__(cls, (loss, None))
+    def __new__(cls, loss: paddle.Tensor, make_logits: Callable[[], paddle.Tensor], *more: Any) -> "LossAndLogits":
+        pair = super().__new__(cls, (loss, None, *more))
         pair._make_logits = make_logits if paddle.is_grad_enabled() else paddle.no_grad()(make_logits)
         return pair
 
@@ -55,12 +69,11 @@ class LossAndLogits(tuple):
         return self._logits
 
     def __getitem__(self, index: Any) -> Any:
-        names = ("loss", "logits")[index]
+        names = self.__match_args__[index]
         return tuple(getattr(self, name) for name in names) if isinstance(index, slice) else getattr(self, names)
 
     def __iter__(self) -> Iterator[paddle.Tensor]:
-        yield self.loss
-        yield self.logits
+        return (getattr(self, name) for name in self.__match_args__)
 
     # The inherited operators would copy the placeholder, and not the logits.
     def __add__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -71,6 +84,28 @@ class LossAndLogits(tuple):
 
     def __repr__(self) -> str:
         return f"LossAndLogits(loss={self.loss!r}, logits=...)"
+
+
+class LossLogitsAndHiddenStates(LossAndLogits):
+    __match_args__ = ("loss", "logits", "hidden_states")
+
+    @property
+    def hidden_states(self) -> tuple[paddle.Tensor, ...]:
+        return tuple.__getitem__(self, 2)
+
+
+def with_hidden_states(outputs: Any, states: Sequence[paddle.Tensor] | None) -> Any:
+    """Return the outputs with the further field `hidden_states`, if there are any."""
+    if states is None:
+        return outputs
+    if isinstance(outputs, LossAndLogits):
+        return LossLogitsAndHiddenStates(outputs.loss, lambda: outputs.logits, tuple(states))
+    return _extended(type(outputs))(*outputs, tuple(states))
+
+
+@functools.cache
+def _extended(kind: Any) -> Any:
+    return collections.namedtuple(kind.__name__, [*kind._fields, "hidden_states"])
 
 
 def backward_once(x: paddle.Tensor) -> paddle.Tensor:

@@ -69,6 +69,8 @@ class Tokens:
     sample_count: int
     #: The tokens whose hidden states this rank has. Sequence parallel divides them further.
     own: slice
+    #: For a classifier, the index of the token whose hidden state stands for each sample.
+    pooled: np.ndarray | None = None
 
     @property
     def is_divided(self) -> bool:

@@ -17,6 +17,7 @@ from paddletrainer.models.families.family import (
     read_shared_settings,
 )
 from paddletrainer.models.families.overrides import overridden
+from paddletrainer.models.labels import HEAD_SETTINGS, classifier_name, is_classifier, read_labels, with_head_settings
 from paddletrainer.models.settings import SettingsReader
 from paddletrainer.monitoring.messages import warn_once
 
@@ -33,7 +34,8 @@ def read_config(
 ) -> DecoderConfig:
     """Check the contents of a `config.json`, with `overrides` in place of its own values."""
     origin = f"The config.json of {name_or_path}" if name_or_path else "The model's config"
-    settings = SettingsReader(stored, origin)
+    settings = SettingsReader(with_head_settings(stored, overrides), origin)
+    overrides = {key: value for key, value in overrides.items() if key not in HEAD_SETTINGS}
     family = next((each for each in FAMILIES.values() if each.multimodal == (stored.get("model_type") or "")), None)
     config = _read_multimodal(settings, overrides, family) if family else _read_text(settings, overrides)
     values = dict(config.settings)
@@ -42,7 +44,18 @@ def read_config(
             f"{origin} names code of its own in auto_map. That code is never run: the built-in family "
             f"{config.model_type} is used, and a saved model has no auto_map."
         )
-    return replace(config, name_or_path=name_or_path, settings=values, generation=generation or {})
+    config = replace(config, name_or_path=name_or_path, settings=values, generation=generation or {})
+    return _as_classifier(config, settings) if is_classifier(settings.values) else config
+
+
+def _as_classifier(config: DecoderConfig, settings: SettingsReader) -> DecoderConfig:
+    family, labels = FAMILIES[config.model_type], read_labels(settings)
+    name = classifier_name(family.architecture, is_text_part=bool(family.multimodal) and not config.is_multimodal)
+    values = {key: value for key, value in config.settings.items() if key not in HEAD_SETTINGS}
+    values |= {"architectures": [name], **labels.settings()}
+    if config.is_multimodal and config.pad_token_id is not None:  # Transformers finds padding by the inner setting.
+        values[TEXT_SECTION] = {**values[TEXT_SECTION], "pad_token_id": config.pad_token_id}
+    return replace(config, classifier=labels, settings=values, generation={})
 
 
 def _read_text(stored: SettingsReader, overrides: Mapping[str, Any]) -> DecoderConfig:

@@ -91,7 +91,8 @@ class BalanceRecord(RoutingRecord):
         self._gradient = gradient[1].contiguous()
 
     def token_gradients(self, path: str, dtype: paddle.dtype) -> paddle.Tensor:
-        assert self._gradient is not None, "The backward pass reaches the end of a stage before its routers."
+        if self._gradient is None:  # The caller's loss uses nothing but the hidden states of earlier layers.
+            return paddle.zeros([len(self._owners), self._router.outputs], dtype)
         return paddle.gather(cast(self._gradient, dtype), self._rows(path))
 
     def _rows(self, path: str) -> paddle.Tensor:

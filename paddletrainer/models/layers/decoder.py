@@ -85,8 +85,12 @@ class Backbone(SpecLayer):
         dtypes: Dtypes,
         cache: KeyValueCache | None = None,
         routing: RoutingRecord | None = None,
+        layer_inputs: list[paddle.Tensor] | None = None,
     ) -> paddle.Tensor:
-        """Run one pipeline stage on the hidden states of the stage before it. The first stage ignores `hidden`."""
+        """Run one pipeline stage on the hidden states of the stage before it. The first stage ignores `hidden`.
+
+        The input of each layer is appended to `layer_inputs`, if that is given.
+        """
         if stage == 0:
             hidden = self.embed_tokens(tokens.on_device, "ids", dtypes.stream)
             if "embed_positions" in self.spec.embeddings:
@@ -98,6 +102,13 @@ class Backbone(SpecLayer):
         offload = InputOffload() if devices.has_own_memory() and paddle.is_grad_enabled() else None
         for indices, part in self.recompute_plan.units(self.stages[stage]):
             layers = [self.layers[str(index)] for index in indices]
+            if (
+                layer_inputs is not None
+            ):  # They stay on the device, so offloading or grouping layers would save nothing.
+                for layer in layers:
+                    layer_inputs.append(hidden)
+                    hidden = layer(hidden, context, part)
+                continue
             is_recomputed = all(layer.enable_recompute and layer.training for layer in layers)
             run = partial(self._run_layers, context=context, layers=layers, recomputed=part)
             if is_recomputed and len(layers) > 1:

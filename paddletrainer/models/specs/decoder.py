@@ -1,4 +1,4 @@
-"""The specs of the decoder: its MLP block, its layers, its head, and the whole model."""
+"""The specs of the decoder: its MLP block, its layers, its heads, and the whole model."""
 
 import math
 from dataclasses import dataclass
@@ -140,6 +140,17 @@ class HeadSpec(EmbeddingSpec):
 
 
 @dataclass(frozen=True)
+class ScoreSpec(PartSpec):
+    """A classifier's head. Its weight is [labels, hidden], and is not split. It runs once a sample, at no real cost."""
+
+    labels: int
+    width: int
+
+    def parameters(self, path: str, share: Share) -> dict[str, list[Box]]:
+        return {"weight": [Box.whole(f"{path}.weight", (self.labels, self.width))]}
+
+
+@dataclass(frozen=True)
 class ModelSpec(PartSpec):
     """A whole model, or the parts of it that one pipeline rank holds."""
 
@@ -154,7 +165,8 @@ class ModelSpec(PartSpec):
     def children(self) -> dict[str, PartSpec]:
         parts: dict[str, PartSpec | None] = {f"model.{name}": table for name, table in self.embeddings.items()}
         parts |= {f"model.layers.{index}": layer for index, layer in self.layers.items()}
-        return {path: part for path, part in (parts | {"model.norm": self.norm, "lm_head": self.head}).items() if part}
+        parts |= {"model.norm": self.norm, "score" if isinstance(self.head, ScoreSpec) else "lm_head": self.head}
+        return {path: part for path, part in parts.items() if part}
 
     def stages(self, layout: Layout, pipeline_rank: int) -> dict[int, range]:
         """Return a rank's stages with the indices of their layers. The last stage runs the head, so it has fewest."""

@@ -67,7 +67,8 @@ def read_model(folder: str | os.PathLike[str], config: DecoderConfig) -> tuple[D
 def read_weights(folder: str | os.PathLike[str], config: DecoderConfig) -> Mapping[str, np.ndarray]:
     """Return the folder's tensors, with the names and shapes of `shapes.whole_shapes`.
 
-    They are read on demand, in the dtype in which they are stored, and are read-only.
+    They are read on demand, in the dtype in which they are stored, and are read-only. A classifier's head is left
+    out if the folder holds a language model, or a classifier with another number of labels.
     """
     weights, head = _read(Path(folder), config)
     if head is not None:
@@ -164,7 +165,7 @@ def write_model(
 def _read(folder: Path, config: DecoderConfig) -> tuple[Mapping[str, np.ndarray], np.ndarray | None]:
     """Return the weights of the config. For a tied config, also return a stored head that is not the embedding."""
     weights, stored = _read_checkpoint(folder, config) if reader.is_checkpoint(folder) else _read_files(folder, config)
-    if not config.tie_word_embeddings or shapes.HEAD not in stored:
+    if config.classifier or not config.tie_word_embeddings or shapes.HEAD not in stored:
         return weights, None
     head, embedding = stored[shapes.HEAD], weights[shapes.EMBEDDING]
     if head.shape != embedding.shape and head.T.shape == embedding.shape:  # PaddleNLP stores it either way round.
@@ -180,7 +181,7 @@ def _read_files(folder: Path, config: DecoderConfig) -> tuple[Mapping[str, np.nd
     is_paddlenlp = is_paddlenlp and any(name.startswith(family.paddlenlp.prefix) for name in stored)
     naming = family.paddlenlp if is_paddlenlp else family.hugging_face
     stored = unfused(stored, config) if is_paddlenlp else _text_model(stored, config)
-    expected = shapes.whole_shapes(config)
+    expected = _expected_shapes(folder, config, stored)
     keys = {name: _find(naming.stored(name), naming.prefix, stored) for name in expected}
     if config.tie_word_embeddings and keys[shapes.EMBEDDING] not in stored and shapes.HEAD in stored:
         keys[shapes.EMBEDDING] = shapes.HEAD
@@ -214,10 +215,24 @@ def _stored_name(name: str, naming: Naming, text_prefix: str | None) -> str:
 
 
 def _read_checkpoint(folder: Path, config: DecoderConfig) -> tuple[Mapping[str, np.ndarray], Mapping[str, np.ndarray]]:
-    stored, expected = reader.read_weights(folder), shapes.whole_shapes(config)
+    stored = reader.read_weights(folder)
+    expected = _expected_shapes(folder, config, stored)
     _check_names(folder, {name: name for name in expected}, stored)
     _check_specs(folder, stored.specs, expected)
-    return stored, stored
+    return LazyTensors(expected, stored.__getitem__) if config.classifier else stored, stored
+
+
+def _expected_shapes(
+    folder: Path, config: DecoderConfig, stored: Mapping[str, np.ndarray]
+) -> dict[str, tuple[int, ...]]:
+    expected, head = shapes.whole_shapes(config), stored[shapes.SCORE].shape if shapes.SCORE in stored else None
+    if head and not config.classifier:  # Its config.json does not say so.
+        config.as_classifier().as_language_model()
+    if config.classifier and head != expected[shapes.SCORE]:
+        own = read_config(folder).classifier
+        if own is None or own.count != config.classifier.count:  # Otherwise the folder is damaged.
+            del expected[shapes.SCORE]
+    return expected
 
 
 def _are_equal(head: np.ndarray, embedding: np.ndarray) -> bool:
@@ -249,7 +264,7 @@ def _check_names(path: Path, keys: Mapping[str, str], stored: Mapping[str, np.nd
     cure = "The config.json beside it must describe these weights."
     if missing := [name for name in keys.values() if name not in stored]:
         raise UserError(f"{path} lacks {listed(missing)}. {cure}")
-    used = {*keys.values(), shapes.HEAD}
+    used = {*keys.values(), shapes.HEAD, shapes.SCORE}
     spare = (name for name in stored if name not in used and not name.endswith(_DERIVED))
     # Transformers stores empty matrices in place of a shared expert that the model does not have.
     if unused := [name for name in spare if stored[name].size]:

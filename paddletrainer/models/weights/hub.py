@@ -17,6 +17,7 @@ _SMALL_FILES = [
     "generation_config.json",
     "adapter_config.json",
     "lora_config.json",
+    "classifier_config.json",
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",

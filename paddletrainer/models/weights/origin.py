@@ -7,7 +7,7 @@ from typing import Any
 
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.lora import adapter_files
-from paddletrainer.models.weights import folder, hub
+from paddletrainer.models.weights import adapter_labels, folder, hub
 from paddletrainer.monitoring.messages import warn_once
 
 
@@ -27,9 +27,13 @@ class Origin:
         return hub.resolve(self.adapter, weights, self.adapter_revision) if self.adapter else None
 
     def read_config(self, **overrides: Any) -> DecoderConfig:
-        """Read the base's config. The adapter's generation settings, such as its stop ids, override the base's."""
-        config = folder.read_config(self.base_folder(), self.base, **overrides)
-        own = folder.read_generation(path) if (path := self.adapter_folder()) else {}
+        """Read the base's config. The adapter's labels, or its generation settings such as stop ids, override it."""
+        if (path := self.adapter_folder()) and adapter_labels.is_classifier(path):
+            labels = adapter_labels.read(path, lambda: self.adapter_folder(weights=True))
+            config = folder.read_config(self.base_folder(), self.base, **labels).replace(**overrides)
+        else:
+            config = folder.read_config(self.base_folder(), self.base, **overrides)
+        own = folder.read_generation(path) if path else {}
         return replace(config, revision=self.revision, generation={**config.generation, **own})
 
 

@@ -6,10 +6,11 @@ from paddletrainer.models.specs.parts import LinearSpec
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+SCORE = "score.weight"
 
 
 def whole_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    """Return every tensor, and a tied one only once. Projections are [in, out]. The head is [vocabulary, hidden]."""
+    """Return every tensor, and a tied one only once. Projections are [in, out]. A head is [outputs, hidden]."""
     parameters = (boxes for path, part in config.spec().walk() for boxes in part.parameters(path, range).values())
     return {box.name: box.whole_shape for boxes in parameters for box in boxes}
 

@@ -77,6 +77,8 @@ def text_prefix(stored: Collection[str]) -> str | None:
 
 def nested_name(name: str, prefix: str = USUAL_PREFIX) -> str:
     """Return the name that a text model's tensor has within a larger model."""
+    if name == shapes.SCORE:
+        return name
     return TEXT_PREFIXES[prefix] if name == shapes.HEAD else prefix + name.removeprefix("model.")
 
 
@@ -100,5 +102,5 @@ def untrained_names(stored: Collection[str], config: DecoderConfig) -> list[str]
 
 
 def _is_outside_text_model(name: str) -> bool:
-    own = (*TEXT_PREFIXES, *TEXT_PREFIXES.values(), "model.layers.", "model.embed_tokens.", "model.norm.")
+    own = (*TEXT_PREFIXES, *TEXT_PREFIXES.values(), "model.layers.", "model.embed_tokens.", "model.norm.", shapes.SCORE)
     return not name.startswith(own) and not _PREDICTION.match(name)

@@ -1,0 +1,37 @@
+"""The labels of an adapter that makes a classifier of its base. Peft stores the head, but nothing that describes it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from paddletrainer.errors import UserError
+from paddletrainer.io.json_file import read_json, write_json
+from paddletrainer.io.tensor_file import TensorFile
+from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.labels import CLASSIFIER
+from paddletrainer.models.weights import shapes
+
+#: It is not called config.json, which would make other tools take the folder for a whole model.
+FILE = "classifier_config.json"
+_PEFT_CONFIG, _PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+
+def write(folder: str | os.PathLike[str], config: DecoderConfig) -> None:
+    write_json(Path(folder, FILE), config.labels.settings() | {"pad_token_id": config.pad_token_id})
+
+
+def is_classifier(folder: Path | None) -> bool:
+    """Return whether `folder` holds an adapter that brings the head of a classifier."""
+    path = folder and folder / _PEFT_CONFIG
+    return path is not None and path.is_file() and read_json(path).get("task_type") == "SEQ_CLS"
+
+
+def read(folder: Path, with_weights: Callable[[], Path | None]) -> dict[str, Any]:
+    """Return the settings that the adapter changes in its base's config. `with_weights` may download the adapter."""
+    if (folder / FILE).is_file():
+        return read_json(folder / FILE) | {"architectures": [CLASSIFIER]}
+    stored = TensorFile((with_weights() or folder) / _PEFT_FILE)
+    if not (name := next((name for name in stored if name.endswith(f".{shapes.SCORE}")), None)):
+        raise UserError(f"The adapter in {folder} has the task_type SEQ_CLS, but no {shapes.SCORE}. Save it again.")
+    return {"num_labels": len(stored[name]), "architectures": [CLASSIFIER]}
