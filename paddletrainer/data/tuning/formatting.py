@@ -46,6 +46,16 @@ class PlainFormat:
         """Return the ids that lead to the next reply."""
         return self._joined([self._encode(message) for message in conversation.messages])
 
+    def whole(self, conversation: Conversation) -> list[int]:
+        """Return the ids of a conversation that ends with a reply. Each prompt and its answer are encoded as one."""
+        pieces, text = [], ""
+        for message in conversation.messages:
+            text += message["content"] + "\n" * (message["role"] == "system")
+            if message["role"] == "assistant":
+                pieces.append(self._encode(message | {"content": text}))
+                text = ""
+        return self._joined(pieces)
+
     def replies(self, conversation: Conversation, indices: Sequence[int]) -> list[Reply]:
         pieces = [self._encode(message) for message in conversation.messages[: max(indices, default=-1) + 1]]
         ids = self._joined(pieces)
@@ -108,6 +118,11 @@ class TemplateFormat:
         """Return the ids that lead to the next reply."""
         self._omissions.run([*conversation.messages, PROBE_ANSWER], conversation.variables)
         text = self._dialect.template.render(self._dialect.adapt(conversation.messages), conversation.variables, True)
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def whole(self, conversation: Conversation) -> list[int]:
+        """Return the ids of all that the template writes for a finished conversation."""
+        text = self._dialect.template.render(self._dialect.adapt(conversation.messages), conversation.variables, False)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def replies(self, conversation: Conversation, indices: Sequence[int]) -> list[Reply]:
