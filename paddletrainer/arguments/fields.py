@@ -12,7 +12,7 @@ import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 from paddletrainer.arguments import values
 from paddletrainer.arguments.names import aliases
@@ -21,6 +21,7 @@ from paddletrainer.arguments.values import Bounds, Expected, choose, item_type, 
 from paddletrainer.errors import UserError
 
 _KEY = "paddletrainer"
+Topic = TypeVar("Topic", bound=type)
 
 
 class Support(Enum):
@@ -40,6 +41,7 @@ class Declaration:
     read: Callable[[Any], Any] | None = None
     when: Callable[[Any], bool] | None = None
     cure: str = ""
+    gives_way: bool = False
 
 
 def setting(
@@ -71,6 +73,14 @@ def keyword_only(declared: Any) -> Any:
     """Keep a new field out of the positional ones, whose places scripts and subclasses rely on."""
     declared.kw_only = True
     return declared
+
+
+def gives_way(topic: Topic) -> Topic:
+    """Let a script's own field or flag replace any of this dataclass's fields, with its type, checks and effect."""
+    for field in dataclasses.fields(topic):  # type: ignore[arg-type]
+        declaration = dataclasses.replace(field.metadata[_KEY], gives_way=True)
+        field.metadata = types.MappingProxyType({**field.metadata, _KEY: declaration})
+    return topic
 
 
 def memory_saver(default: Any, help: str) -> Any:
@@ -115,6 +125,10 @@ class Field:
     @property
     def support(self) -> Support:
         return self.declaration.support if self.declaration else Support.IMPLEMENTED
+
+    @property
+    def gives_way(self) -> bool:
+        return bool(self.declaration and self.declaration.gives_way)
 
     @property
     def default(self) -> Any:
@@ -204,6 +218,8 @@ def _describe(cls: type, source: "dataclasses.Field[Any]") -> Field:
     owners = [base for base in cls.__mro__ if _defines(base, source.name)]
     definitions = {owner: vars(owner)["__dataclass_fields__"][source.name] for owner in owners}
     declared = [owner for owner in owners if _KEY in definitions[owner].metadata]
+    if declared and declared[0] is not owners[0] and definitions[declared[0]].metadata[_KEY].gives_way:
+        owners, declared = owners[: owners.index(declared[0])], []
     owner = (declared or owners)[0]
     metadata = {**definitions[owner].metadata, **source.metadata}
     declaration = metadata.pop(_KEY, None)

@@ -82,7 +82,6 @@ _OTHER_NAMES = {
     "hidden_dropout_prob": "hidden_dropout",
     "attention_probs_dropout_prob": "attention_dropout",
     "router_aux_loss_coef": "moe_aux_loss_coef moe_aux_loss_coeff moe_aux_loss_lambda aux_loss_alpha",
-    "router_bias_update_rate": "moe_router_bias_update_rate",
     "lora": "use_peft finetuning_type fine_tuning train_type tuner_type",
     "lora_rank": "lora_r lora_dim",
     "lora_path": "adapter_name_or_path adapter_path adapters",

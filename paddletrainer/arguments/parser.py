@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from paddletrainer.arguments import files
-from paddletrainer.arguments.fields import by_topic, describe, meanings_of
+from paddletrainer.arguments.fields import Field, by_topic, describe, meanings_of
 from paddletrainer.arguments.files import PathLike
 from paddletrainer.arguments.findings import one_notice, reject
 from paddletrainer.arguments.flags import add_flags
@@ -39,14 +39,27 @@ class PdArgumentParser(argparse.ArgumentParser):
     used, and then the remaining strings if they were asked for. Otherwise, remaining strings are an error.
     """
 
+    _fields: Sequence[Field] = ()
+
     def __init__(self, dataclass_types: type | Iterable[type], **kwargs: Any) -> None:
         kwargs = {"allow_abbrev": False, "usage": "%(prog)s [--NAME VALUE ...]", "epilog": _EPILOG, **kwargs}
         super().__init__(**kwargs)
         self.dataclass_types = [dataclass_types] if isinstance(dataclass_types, type) else list(dataclass_types)
-        self._fields = [field for cls in self.dataclass_types for field in by_topic(cls)]
+        fields = [field for cls in self.dataclass_types for field in by_topic(cls)]
+        own = {field.name for field in fields if field.declaration is None}
+        self._fields = [field for field in fields if not (field.gives_way and field.name in own)]
         self._names = {field.name for field in self._fields}
         self._is_splitting = False
         add_flags(self, self._fields)
+
+    def add_argument(self, *flags: str, **options: Any) -> argparse.Action:
+        """Add a flag of the script's own. It may have the name of a field that gives way, and then replaces it."""
+        replaced = {field.name for field in self._fields if field.gives_way and f"--{field.name}" in flags}
+        if not replaced:
+            return super().add_argument(*flags, **options)
+        self._fields = [field for field in self._fields if field.name not in replaced]
+        self._names -= replaced
+        return self.add_argument_group(conflict_handler="resolve").add_argument(*flags, **options)
 
     def parse_command(self, argv: Sequence[str]) -> tuple[Any, ...]:
         """Parse `[config.json | config.yaml] [--flag value ...]`. It prints no error, but raises a `UserError`."""
@@ -151,10 +164,15 @@ class PdArgumentParser(argparse.ArgumentParser):
 
     def _build(self, given: Mapping[str, Any], problems: list[str]) -> tuple[Any, ...]:
         """Build the dataclasses. All values are checked first, because building one may import Paddle."""
-        readings = {cls: read_fields(describe(cls).values(), given) for cls in self.dataclass_types}
+        readings = {cls: read_fields(self._fields_of(cls), given) for cls in self.dataclass_types}
         reject([*problems, *(problem for _, found in readings.values() for problem in found)])
         with one_notice():
             return tuple(cls(**readings[cls][0]) for cls in self.dataclass_types)
+
+    def _fields_of(self, cls: type) -> list[Field]:
+        """Return the fields that this parser fills: all but those that have given way to the script's own."""
+        kept = {field.name for field in self._fields if field.gives_way}
+        return [field for field in describe(cls).values() if not field.gives_way or field.name in kept]
 
     def _renamed(self, settings: Mapping[Any, Any]) -> tuple[dict[str, Any], list[str]]:
         values: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from paddletrainer.arguments.enums import IntervalStrategy, SchedulerType, ShardingOption
-from paddletrainer.arguments.fields import Support
+from paddletrainer.arguments.fields import Support, describe
 from paddletrainer.arguments.findings import note, note_unused
 from paddletrainer.arguments.options import OPTION_WORDS, TRACKER_PACKAGES, is_installed
 from paddletrainer.arguments.values import words
@@ -23,6 +23,7 @@ def fill_in(args: TrainingArguments) -> None:
     _fill_in_reporting(args)
     _fill_in_evaluation(args)
     _apply_option_words(args)
+    _apply_paddleformers_switches(args)
     args.hybrid_parallel_topo_order = args.hybrid_parallel_topo_order or "pp_first"
     if args.no_cuda and not args.device:
         args.device = "cpu"
@@ -82,6 +83,21 @@ def _apply_option_words(args: TrainingArguments) -> None:
     if ShardingOption.OFFLOAD in args.sharding:
         support["offload in sharding"] = Support.MEMORY_SAVER
     note_unused(support)
+
+
+def _apply_paddleformers_switches(args: TrainingArguments) -> None:
+    # A field that a subclass has defined again has the meaning that the subclass gives it.
+    on = {name for name, field in describe(type(args)).items() if field.gives_way and getattr(args, name)}
+    if "recompute_granularity" in on:
+        args.recompute = True
+    if "reorder_pipeline_priority" in on:
+        args.hybrid_parallel_topo_order = "sharding_first"
+    if on & {"pp_release_grads", "sd_release_grads"}:
+        args.release_grads = True
+    if "deterministic_mode" in on:
+        args.full_determinism = True
+    if "timer" in on:
+        args.skip_profile_timer = False
 
 
 def _run_problems(args: TrainingArguments) -> Iterator[str]:

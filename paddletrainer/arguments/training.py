@@ -17,6 +17,7 @@ from paddletrainer.arguments.topics.checkpoints import CheckpointArguments
 from paddletrainer.arguments.topics.monitoring import EvaluationArguments, LoggingArguments
 from paddletrainer.arguments.topics.optimization import OptimizerArguments, PrecisionArguments
 from paddletrainer.arguments.topics.order import PositionalOrder
+from paddletrainer.arguments.topics.paddleformers import FormersTrainingArguments
 from paddletrainer.arguments.topics.parallel import ParallelArguments
 from paddletrainer.arguments.topics.run import DataArguments, RunArguments
 from paddletrainer.arguments.topics.unsupported import UnsupportedArguments
@@ -56,6 +57,7 @@ class TrainingArguments(
     LoggingArguments,
     CheckpointArguments,
     UnsupportedArguments,
+    FormersTrainingArguments,
     PositionalOrder,
 ):
     """The settings of a run. Building them selects the device and, under a launcher, connects the processes.
@@ -180,6 +182,14 @@ class TrainingArguments(
     @property
     def pipeline_parallel_rank(self) -> int:
         return self._rank("pipeline")
+
+    @property
+    def context_parallel_rank(self) -> int:
+        return self._rank("context")
+
+    @property
+    def expert_parallel_rank(self) -> int:
+        return self._rank("experts")
 
     @property
     def dataset_world_size(self) -> int:

@@ -4,12 +4,18 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from paddletrainer.arguments import IntervalStrategy, TrainingArguments, inert, setting
+from paddletrainer.arguments.findings import note
 from paddletrainer.models.specs.recompute import GRANULARITIES, METHODS, RecomputePlan
 from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.arguments.model import CHOSEN_BY_DEVICE
 
 _TRIAL_STEPS = 5
 _LESS_IS_BETTER = ("ppl", "cut_answers")
+_MTP_DEPTHS = ("num_nextn_predict_layers", "mtp_num_layers")
+_NO_MTP = (
+    "multi-token prediction is not trained. The loss is that of the next token alone, and the model's layers for it, "
+    "if it has any, are saved unchanged."
+)
 
 
 @dataclass
@@ -59,6 +65,8 @@ class RecipeArguments(TrainingArguments):
         ):
             self.greater_is_better = False
         super().fill_in()
+        if self.do_train and (name := next((name for name in _MTP_DEPTHS if getattr(self, name)), None)):
+            note(warnings=[f"{name} is {getattr(self, name)}, but {_NO_MTP}"])
         if self.offload_recompute_inputs and (not self.recompute or self.recompute_granularity == "core_attn"):
             warn_once("offload_recompute_inputs has no effect without recompute of the granularity full or full_attn.")
 
