@@ -9,6 +9,7 @@ from paddletrainer.checkpoint import folders, names, paddlenlp_files
 from paddletrainer.checkpoint.manifest import is_checkpoint
 from paddletrainer.checkpoint.restarting import resume_own_run
 from paddletrainer.models.lora.adapter_files import is_adapter
+from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import RecipeArguments
 from paddletrainer.recipes.final_model import FinishedRun, finished_run, weight_files
 
@@ -43,6 +44,13 @@ class RunFolder:
             )
         named = args.resume_from_checkpoint
         return Path(named).expanduser() if named and named is not True else None
+
+    def resume_point(self) -> str | bool | None:
+        """Return the Trainer's `resume_from_checkpoint`, and tell the user if they have not asked for it."""
+        if self.resumes_newest and not self.args.resume_from_checkpoint:
+            notice(f"Going on from the last checkpoint in {self.path}. To start afresh, set overwrite_output_dir.")
+        # With True in place of a folder, the Trainer may skip a checkpoint that turns out to be damaged.
+        return self.resumes_newest or self.args.resume_from_checkpoint
 
     @property
     def continues_run(self) -> bool:

@@ -1,16 +1,19 @@
 """The steps that all recipes share. Paddle is imported only after the arguments and the data have been checked."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from paddletrainer.arguments import PdArgumentParser
-from paddletrainer.checkpoint.record import RecordPart
+from paddletrainer.checkpoint.record import EVAL_DATA, RecordPart
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
 from paddletrainer.monitoring.messages import warn_once
-from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RecipeArguments
+from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RecipeArguments, RowArguments
+from paddletrainer.recipes.generation_eval.arguments import GenerationArguments
+from paddletrainer.recipes.generation_eval.evaluator import GenerationEvaluator
 from paddletrainer.recipes.output import RunFolder
 from paddletrainer.recipes.record import attach_record
 from paddletrainer.recipes.starting_model import StartingModel
@@ -34,6 +37,10 @@ class Recipe(ABC):
     length_factor: ClassVar[int] = 1
     #: The metrics of an evaluation, without `eval_`.
     metrics: tuple[str, ...] = ("loss",)
+    #: Whether a row holds a chosen and a rejected answer.
+    has_pairs: ClassVar[bool] = False
+    #: The `compute_metrics` that a script has given to the recipe's Trainer.
+    compute_metrics: Callable[..., Any] | None = None
 
     config: DecoderConfig
     tokenizer: Tokenizer | None
@@ -55,7 +62,21 @@ class Recipe(ABC):
 
     @property
     def offers_lora(self) -> bool:
-        return any(isinstance(group, LoRAArguments) for group in self.parsed)
+        return self._offers(LoRAArguments)
+
+    @cached_property
+    def generation(self) -> GenerationEvaluator | None:
+        """What generates and scores answers in each evaluation, if the settings ask for that."""
+        if not (self._offers(GenerationArguments) and self.settings(GenerationArguments).eval_with_do_generation):
+            return None
+        data = self.settings(RowArguments)
+        if getattr(data, "autoregressive", False):
+            raise UserError("eval_with_do_generation needs prompts, and rows have none under autoregressive. Drop one.")
+        tokenizer = self.start.read_tokenizer(data.chat_template)
+        return GenerationEvaluator(self.settings(GenerationArguments), tokenizer, self.compute_metrics, self.has_pairs)
+
+    def _offers(self, kind: type) -> bool:
+        return any(isinstance(group, kind) for group in self.parsed)
 
     def settings(self, kind: type[Group]) -> Group:
         """Return the parsed arguments of the given class."""
@@ -79,11 +100,23 @@ class Recipe(ABC):
     def set_up(self) -> "Trainer":
         """Prepare the data, and only then load the model. Every rank must call this."""
         self.check_best_model_metric()
-        self.prepare()
-        trainer = self.build_trainer(model := self.start.load(self.config, may_defer=True))
-        self.start.load_shares(model, trainer)
-        attach_record(trainer, self.start, self.record_parts(trainer))
+        trainer = self.build_trainer(self.load_model())
+        self.finish_set_up(trainer)
         return trainer
+
+    def load_model(self) -> "CausalLM":
+        """The steps of `set_up` before there is a Trainer."""
+        self.generation  # noqa: B018  (it reports a missing library before the data is read)
+        self.prepare()
+        return self.start.load(self.config, may_defer=True)
+
+    def finish_set_up(self, trainer: "Trainer") -> None:
+        """The steps of `set_up` that need the Trainer."""
+        self.start.load_shares(trainer.model, trainer)
+        parts = self.record_parts(trainer)
+        if EVAL_DATA in parts and self.generation:
+            parts[EVAL_DATA] = parts[EVAL_DATA].updated(RecordPart(self.generation.identity()))
+        attach_record(trainer, self.start, parts)
 
     def run(self, trainer: "Trainer") -> dict[str, Any]:
         """Train, save and evaluate as the arguments ask, and return the metrics."""
@@ -93,10 +126,14 @@ class Recipe(ABC):
 
     def check_best_model_metric(self) -> None:
         """Refuse a metric that would end the run at its first evaluation."""
-        metric = self.args.metric_for_best_model
-        if metric is None or metric.removeprefix("eval_") in (*self.metrics, *SPEED_METRICS):
+        metric, generated = self.args.metric_for_best_model, self.generation.metric_names if self.generation else ()
+        if metric is None or generated is None:
             return
-        offered = ", ".join(self.metrics)
+        if metric.removeprefix("eval_") in (*self.metrics, *generated, *SPEED_METRICS):
+            return
+        offered = ", ".join((*self.metrics, *generated))
+        if self._offers(GenerationArguments) and not self.generation:
+            offered += ", or set eval_with_do_generation for exact_match, ROUGE and BLEU"
         problem = f"metric_for_best_model is {metric!r}, which no evaluation of {self.name} gives."
         if self.args.do_train and self.args.do_eval:
             raise UserError(f"{problem} Use one of: {offered}.")

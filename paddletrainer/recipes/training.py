@@ -21,16 +21,21 @@ _LARGEST_EXPONENT = math.log(sys.float_info.max)
 _JSON_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
+def add_perplexities(logs: dict[str, Any], model: Any) -> None:
+    """Add the perplexity beside each loss: `ppl`, `eval_ppl` and `test_ppl`. It has no balance loss in it."""
+    for prefix in ("", "eval_", "test_"):
+        if f"{prefix}loss" in logs:
+            loss = logs[f"{prefix}loss"]
+            if not prefix and "balance_loss" in logs:  # Only training adds it.
+                loss -= model.balance_loss_coef * logs["balance_loss"]
+            logs[f"{prefix}ppl"] = math.exp(min(loss, _LARGEST_EXPONENT))
+
+
 class LanguageModelTrainer(Trainer):
-    """Logs the perplexity beside each loss: `ppl`, `eval_ppl` and `test_ppl`. It has no balance loss in it."""
+    """Logs the perplexity beside each loss."""
 
     def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
-        for prefix in ("", "eval_", "test_"):
-            if f"{prefix}loss" in logs:
-                loss = logs[f"{prefix}loss"]
-                if not prefix and "balance_loss" in logs:  # Only training adds it.
-                    loss -= self.model.balance_loss_coef * logs["balance_loss"]
-                logs[f"{prefix}ppl"] = math.exp(min(loss, _LARGEST_EXPONENT))
+        add_perplexities(logs, self.model)
         super().log(logs, **kwargs)
 
 
@@ -50,10 +55,7 @@ def run_trainer(trainer: Trainer, test_dataset: Any = None, output: RunFolder | 
         trainer.state = replace(TrainerState.load_from_json(output.path / TRAINER_STATE_NAME), **ranks)
         metrics |= run.metrics
     elif args.do_train:
-        if output.resumes_newest and not args.resume_from_checkpoint:
-            notice(f"Going on from the last checkpoint in {output.path}. To start afresh, set overwrite_output_dir.")
-        # With True in place of a folder, the Trainer may skip a checkpoint that turns out to be damaged.
-        resume_from = output.resumes_newest or args.resume_from_checkpoint
+        resume_from = output.resume_point()
         args.overwrite_output_dir &= not args.benchmark  # A benchmark saves nothing in the earlier run's place.
         trained = trainer.train(resume_from_checkpoint=resume_from)
         if (earlier := _results_if_finished(trainer, trained.metrics)) is not None:

@@ -12,6 +12,7 @@ from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.dpo.arguments import DPOArguments, PreferenceDataArguments, PreferenceLossArguments
+from paddletrainer.recipes.generation_eval.arguments import GenerationArguments
 from paddletrainer.recipes.tuning import TuningRecipe
 
 if TYPE_CHECKING:
@@ -23,9 +24,17 @@ _REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/accuracies", "rewards
 
 class DPO(TuningRecipe):
     name = "dpo"
-    arguments = (ModelArguments, LoRAArguments, PreferenceDataArguments, PreferenceLossArguments, DPOArguments)
+    arguments = (
+        ModelArguments,
+        LoRAArguments,
+        PreferenceDataArguments,
+        PreferenceLossArguments,
+        GenerationArguments,
+        DPOArguments,
+    )
     length_setting = "max_seq_len"
     length_factor = 2  # A row holds the prompt twice.
+    has_pairs = True
 
     def __init__(self, parsed: Sequence[Any]) -> None:
         super().__init__(parsed)
@@ -43,19 +52,23 @@ class DPO(TuningRecipe):
             raise UserError(f"{config.name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
         return PreferenceEncoder(tokenizer, self.length_limit(config), self.data.max_prompt_len)
 
+    def load_model(self) -> "CausalLM":
+        model = super().load_model()
+        model.disable_dropout()
+        return model
+
     def build_trainer(self, model: "CausalLM") -> "Trainer":
-        from paddletrainer.recipes.dpo.reference import ReferenceModel
-        from paddletrainer.recipes.dpo.trainer import PreferenceTrainer
+        from paddletrainer.recipes.dpo.trainer import DPOTrainer
 
-        self.reference = ReferenceModel(model, self.start)
-        return PreferenceTrainer(model, self.loss, self.args, self.splits, self.tokenizer, self.reference)
+        return DPOTrainer(model, args=self)
 
-    def record_parts(self, trainer: "Trainer") -> dict[str, RecordPart]:
-        return super().record_parts(trainer) | {LOSS: RecordPart(self.loss.to_dict())}
+    def record_parts(self, trainer: Any) -> dict[str, RecordPart]:
+        loss = self.loss.to_dict() | {"ref_model": trainer.ref_fingerprint}
+        return super().record_parts(trainer) | {LOSS: RecordPart(loss)}
 
     def set_up(self) -> "Trainer":
-        trainer = super().set_up()
-        self.reference.score(trainer)
+        trainer: Any = super().set_up()
+        trainer.reference.score(trainer)
         return trainer
 
 

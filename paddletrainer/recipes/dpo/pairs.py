@@ -20,6 +20,13 @@ class ScoredPairs:
     def __init__(self, rows: MappedRows, needs_reference: bool) -> None:
         self.rows = rows
         self.scores = np.full((len(rows), rows.counts.most_samples), np.nan if needs_reference else 0, np.float32)
+        self._needs_reference, self._reference = needs_reference, None
+
+    def use_reference(self, identity: Any) -> None:
+        """Forget the scores of any other reference."""
+        if self._needs_reference and self._reference not in (None, identity):
+            self.scores[:] = np.nan
+        self._reference = identity
 
     def __len__(self) -> int:
         return len(self.rows)

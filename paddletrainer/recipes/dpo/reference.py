@@ -1,12 +1,14 @@
 """DPO's reference model: which weights it has, and its scores.
 
 The reference never changes. So it scores the pairs once before training, and no second model is held while training.
+A script may bring further pairs later. For those, the starting values of the trained weights are kept on the host.
 """
 
 import hashlib
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -25,10 +27,12 @@ from paddletrainer.models.weights import hub
 from paddletrainer.models.weights.fingerprint import fingerprint
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.dpo.pairs import ScoredPairs
+from paddletrainer.recipes.dpo.starting_weights import StartingWeights
 from paddletrainer.recipes.record import digest
 from paddletrainer.recipes.starting_model import StartingModel
 from paddletrainer.state import TRAINER_STATE_NAME, TrainerState
 from paddletrainer.trainer import Trainer
+from paddletrainer.training.model_calls import temporary_mode
 
 _IDENTITY_FILE, _SCORES_FOLDER = "dpo_reference.json", "reference_scores"
 
@@ -55,14 +59,33 @@ class ReferenceModel:
         self._named = ReferenceIdentity(name, model.config.revision, _adapter_digest(adapter) if adapter else None)
         self.identity = self._identify()
         self._unsaved: dict[Path, ScoredPairs] = {}
+        self._starting_weights: StartingWeights | None = None
 
-    def score(self, trainer: Trainer) -> None:
+    def keep_weights(self, trainer: Trainer) -> None:
+        """Copy the weights that training will change, so that pairs can also be scored after it has begun."""
+        self._starting_weights = StartingWeights(trainer.engine)
+
+    def follow(self, checkpoint: Path | None) -> None:
+        """Become the reference of the run that resumes from this checkpoint. Without one, stay the same."""
+        self._output.checkpoint = checkpoint
+        if checkpoint:
+            self.identity = self._identify()
+
+    def score(self, trainer: Any) -> None:
         """Score all pairs that the run will read, unless their scores are stored. Every rank must call this."""
-        if pairs := trainer.train_dataset:
+        if isinstance(pairs := trainer.train_dataset, ScoredPairs):
             resumed = self._output.checkpoint if self._output.continues_run else None
             self._score(trainer, pairs, _rows_to_train(trainer, resumed))
-        if pairs := trainer.eval_dataset:
-            self._score(trainer, pairs, np.arange(len(pairs)))
+        elif pairs:
+            self.score_all(trainer, pairs)
+        if isinstance(trainer.eval_dataset, ScoredPairs):
+            self.score_all(trainer, trainer.eval_dataset)
+
+    def score_all(self, trainer: Any, pairs: ScoredPairs | paddle.io.Subset) -> None:
+        rows = np.arange(len(pairs))
+        while isinstance(pairs, paddle.io.Subset):
+            pairs, rows = pairs.dataset, np.asarray(pairs.indices)[rows]
+        self._score(trainer, pairs, rows)
 
     def save(self, folder: Path) -> None:
         """Write the identity beside a saved model. New scores are written only now, so an idle rerun adds no file."""
@@ -91,12 +114,14 @@ class ReferenceModel:
     def _fingerprint(self, folder: Path) -> str:
         return fingerprint(open_source(folder, self._output.args, weights_only=True).weights(self._model))
 
-    def _score(self, trainer: Trainer, pairs: ScoredPairs, rows: np.ndarray) -> None:
+    def _score(self, trainer: Any, pairs: ScoredPairs, rows: np.ndarray) -> None:
+        pairs.use_reference(self.identity)
         if not len(pairs.unscored(rows)):
             return
         # The name holds no path: a moved model keeps its scores, and other weights at the same path do not.
         base = (trainer.args.run_record or {})[MODEL]["identity"]
-        name = f"{digest([pairs.rows.digest, base, self.identity.adapter, self.identity.weights])}.safetensors"
+        weights = trainer.ref_fingerprint or self.identity.weights
+        name = f"{digest([pairs.rows.digest, base, self.identity.adapter, weights])}.safetensors"
         file, world, is_stored = self._output.path / _SCORES_FOLDER / name, trainer.engine.topology.world, False
         if checkpoint := self._output.checkpoint:
             stored = checkpoint.parent / _SCORES_FOLDER / name
@@ -107,7 +132,21 @@ class ReferenceModel:
         if len(rows) or not is_stored:
             self._unsaved[file] = pairs
 
-    def _predict(self, trainer: Trainer, rows: paddle.io.Subset) -> np.ndarray:
+    def _predict(self, trainer: Any, rows: paddle.io.Subset) -> np.ndarray:
+        if trainer.ref_model:
+            notice(f"Scoring {len(rows)} rows of pairs with ref_model.")
+            with temporary_mode(trainer, trainer.ref_model, training=False):
+                return trainer.score_samples(rows)
+        if self._starting_weights:
+            with self._starting_weights.applied(loads_others=bool(self.identity.weights_folder)):
+                return self._predict_from_start(trainer, rows)
+        if trainer.state.global_step:
+            raise UserError(
+                "The model has been trained, so it cannot score new pairs as the reference. Use DPOTrainer."
+            )
+        return self._predict_from_start(trainer, rows)
+
+    def _predict_from_start(self, trainer: Any, rows: paddle.io.Subset) -> np.ndarray:
         identity, which = self.identity, ""
         if folder := identity.weights_folder:
             if not Path(folder).is_dir() or self._fingerprint(Path(folder)) != identity.weights:
@@ -125,9 +164,8 @@ class ReferenceModel:
         elif self._named.adapter:
             which = ", with the starting adapter" if identity.adapter else ", without the adapter"
         notice(f"Scoring {len(rows)} rows of pairs with the reference model{which}.")
-        loader = trainer.get_test_dataloader(rows)
         with nullcontext() if identity.adapter or folder else lora.disabled(self._model):
-            return np.asarray(trainer.evaluation_loop(loader, "Prediction", prediction_loss_only=False).predictions)
+            return trainer.score_samples(rows)
 
 
 def _rows_to_train(trainer: Trainer, checkpoint: Path | None) -> np.ndarray:

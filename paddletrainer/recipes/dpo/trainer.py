@@ -6,43 +6,56 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddletrainer.arguments import TrainingArguments
 from paddletrainer.backend.tensors import upload
+from paddletrainer.callbacks.ema import EMACallback
 from paddletrainer.checkpoint.agreement import writing
 from paddletrainer.data.loading.order import Batching
 from paddletrainer.data.loading.update_batches import UpdateBatcher
-from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.rows import MappedRows
 from paddletrainer.engine import UpdateBatch
 from paddletrainer.engine.loss_parts import report_loss_parts
-from paddletrainer.models.causal_lm import CausalLM
 from paddletrainer.models.outputs import BalancedSampleScores
-from paddletrainer.recipes.dpo.arguments import DPOArguments, PreferenceLossArguments
+from paddletrainer.recipes.dpo import DPO
+from paddletrainer.recipes.dpo.config import DPOConfig
+from paddletrainer.recipes.dpo.given_reference import check_same_tokens, load_reference
 from paddletrainer.recipes.dpo.losses import PreferenceLoss
 from paddletrainer.recipes.dpo.pairs import ScoredPairs, chosen_totals, pad_pairs, sample_slots
 from paddletrainer.recipes.dpo.reference import ReferenceModel
-from paddletrainer.trainer import Trainer
+from paddletrainer.recipes.flat_config import as_config
+from paddletrainer.recipes.given_model import current_fingerprint
+from paddletrainer.recipes.tuning_trainer import TuningTrainer
 
 _MODEL_INPUTS = ("input_ids", "position_ids", "attention_mask", "labels")
 
 
-class PreferenceTrainer(Trainer):
-    """Its data sets hold the reference's scores, which `ReferenceModel.score` fills in."""
+class DPOTrainer(TuningTrainer):
+    """Trains a language model on pairs of chosen and rejected answers. `paddletrainer dpo` runs it.
 
-    def __init__(
-        self,
-        model: CausalLM,
-        settings: PreferenceLossArguments,
-        args: DPOArguments,
-        splits: dict[str, MappedRows],
-        tokenizer: Tokenizer | None,
-        reference: ReferenceModel,
-    ) -> None:
-        self.reference = reference
-        scored = {split: ScoredPairs(rows, not settings.reference_free) for split, rows in splits.items()}
-        train, dev = scored.get("train"), scored.get("dev")
-        model.disable_dropout()
-        super().__init__(model, PreferenceLoss(settings), args, pad_pairs, train, dev, tokenizer)
-        self._dev_chosen_length = 1.0 if dev is None else self._mean_chosen_length(dev)
+    It takes the keywords of `SFTTrainer`, with a `DPOConfig`. The reference is `model` as it is now, with any adapter
+    that it has, unless `ref_model` gives another model or its name. `compute_metrics` gets the summed log-probabilities
+    of the policy as predictions and those of the reference as labels, both as [pairs, 2] with the chosen answer first.
+    """
+
+    recipe_class, config_class = DPO, DPOConfig
+    _collate = staticmethod(pad_pairs)
+    _tokenized_class = ScoredPairs
+
+    def __init__(self, model: Any = None, ref_model: Any = None, args: Any = None, **keywords: Any) -> None:
+        if isinstance(ref_model, TrainingArguments) and args is None:
+            ref_model, args = None, ref_model
+        self.ref_model = self.ref_fingerprint = None
+        if ref_model is not None and ref_model is not model:
+            args = as_config(DPOConfig, args)  # It starts the layout, on which the reference is built.
+            self.ref_model = load_reference(ref_model, args)
+            self.ref_fingerprint = current_fingerprint(self.ref_model)
+        self._is_scoring, self._dev_chosen_length = False, 1.0
+        super().__init__(model, args, **keywords)
+        self.reference = ReferenceModel(self.model, self.recipe.start)
+        if self.ref_model:
+            check_same_tokens(self.ref_model, self.model)
+        elif self._is_scripted and not self.recipe.loss.reference_free:
+            self.reference.keep_weights(self)
 
     def compute_loss(self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False) -> Any:
         scores = _scores(model, inputs)
@@ -59,14 +72,46 @@ class PreferenceTrainer(Trainer):
     def prediction_step(
         self, model: paddle.nn.Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> tuple[Any, Any, Any]:
-        """Predict the samples' log-probabilities, laid out as the batch's `reference` is."""
+        """Predict the pairs' log-probabilities. The reference's scores serve as the labels."""
         if prediction_loss_only:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        slots = sample_slots(inputs)
-        table = np.zeros(slots.shape, np.float32)
+        slots, reference = sample_slots(inputs), np.asarray(inputs["reference"])
         with paddle.no_grad(), self.autocast_smart_context_manager():
-            table[slots] = _scores(model, self._prepare_inputs(inputs))[0].numpy()
-        return None, paddle.to_tensor(table), None
+            if self._is_scoring:
+                table = np.zeros(slots.shape, np.float32)
+                table[slots] = _scores(self.ref_model or model, self._prepare_inputs(inputs))[0].numpy()
+                return None, paddle.to_tensor(table), None
+            loss, scores = self.compute_loss(model, self._prepare_inputs(inputs), return_outputs=True)
+        return loss, scores[0].reshape([-1, 2]), paddle.to_tensor(reference[slots].reshape(-1, 2))
+
+    def score_samples(self, rows: Any) -> np.ndarray:
+        """Return the samples' log-probabilities, laid out as the rows' `reference` is. `ReferenceModel` calls it."""
+        # No callback and no hook of the user's may change these, as an average of the weights would.
+        earlier = self.preprocess_logits_for_metrics, self.callback_handler.callbacks
+        self._is_scoring, self.preprocess_logits_for_metrics = True, None
+        self.callback_handler.callbacks = [each for each in earlier[1] if not isinstance(each, EMACallback)]
+        try:
+            output = self.evaluation_loop(self.get_test_dataloader(rows), "Prediction", prediction_loss_only=False)
+        finally:
+            self._is_scoring, (self.preprocess_logits_for_metrics, self.callback_handler.callbacks) = False, earlier
+        return np.asarray(output.predictions)
+
+    def _criterion(self) -> PreferenceLoss:
+        return PreferenceLoss(self.recipe.loss)
+
+    def _dataset(self, rows: MappedRows) -> ScoredPairs:
+        return ScoredPairs(rows, not self.recipe.loss.reference_free)
+
+    def _ready(self, rows: Any, name: str, packs: bool = True) -> Any:
+        pairs = super()._ready(rows, name, packs)
+        self.reference.score_all(self, pairs)
+        self._dev_chosen_length = self._mean_chosen_length(pairs)
+        return pairs
+
+    def _before_training(self, checkpoint: Path | None) -> None:
+        if self._is_scripted:  # Only now is it known which run this is, and how many pairs it reads.
+            self.reference.follow(checkpoint)
+            self.reference.score(self)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None, merge_tensor_parallel: bool = False) -> None:
         super()._save(output_dir, state_dict, merge_tensor_parallel)
@@ -78,11 +123,14 @@ class PreferenceTrainer(Trainer):
     def _update_batcher(self) -> UpdateBatcher:
         return _PairBatcher(**vars(super()._update_batcher()))
 
-    def _mean_chosen_length(self, dev: ScoredPairs) -> float:
+    def _mean_chosen_length(self, dev: Any) -> float:
         batches = self.args.max_evaluate_steps if self.args.max_evaluate_steps > 0 else len(dev)
         evaluated = range(min(len(dev), batches * Batching.of(self.args, training=False).round_size))
         tokens, answers = sum((chosen_totals(dev[index]) for index in evaluated), np.zeros(2))
         return float(tokens / answers)
+
+
+PreferenceTrainer = DPOTrainer
 
 
 class _PairBatcher(UpdateBatcher):

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from paddletrainer.data.records import data_files, split_files
 from paddletrainer.data.tokenizer import Tokenizer
-from paddletrainer.data.tuning.rows import MappedRows, pad_rows
+from paddletrainer.data.tuning.rows import MappedRows
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
 from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
 from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
+from paddletrainer.recipes.generation_eval.arguments import GenerationArguments
 from paddletrainer.recipes.tuning import TuningRecipe
 
 if TYPE_CHECKING:
@@ -20,7 +21,14 @@ if TYPE_CHECKING:
 
 class Finetune(TuningRecipe):
     name = "finetune"
-    arguments = (TrainedModelArguments, LoRAArguments, FinetuneDataArguments, UnbuiltArguments, FinetuneArguments)
+    arguments = (
+        TrainedModelArguments,
+        LoRAArguments,
+        FinetuneDataArguments,
+        GenerationArguments,
+        UnbuiltArguments,
+        FinetuneArguments,
+    )
     length_setting = "max_length"
     metrics = ("loss", "ppl", "accuracy")
 
@@ -38,12 +46,15 @@ class Finetune(TuningRecipe):
             tokenizer, config.vocab_size, limit, data.src_length, data.autoregressive, data.data_encoding
         )
 
-    def build_trainer(self, model: "CausalLM") -> "Trainer":
-        from paddletrainer.recipes.training import LanguageModelTrainer
-
+    def load_model(self) -> "CausalLM":
+        model = super().load_model()
         model.report_accuracy = True
-        train, dev = self.splits.get("train"), self.splits.get("dev")
-        return LanguageModelTrainer(model, None, self.args, pad_rows, train, dev, self.tokenizer)
+        return model
+
+    def build_trainer(self, model: "CausalLM") -> "Trainer":
+        from paddletrainer.recipes.finetune.trainer import SFTTrainer
+
+        return SFTTrainer(model, self)
 
 
 class PreparedRun(NamedTuple):

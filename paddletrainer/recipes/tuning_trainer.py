@@ -1,0 +1,161 @@
+"""The base of `SFTTrainer` and `DPOTrainer`, which the commands and the users' scripts both run."""
+
+import os
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import paddle
+
+from paddletrainer.data.tuning.rows import MappedRows, pad_rows
+from paddletrainer.errors import UserError
+from paddletrainer.recipes.flat_config import FlatConfig, as_config
+from paddletrainer.recipes.given_run import build_recipe, either, refuse_keywords
+from paddletrainer.recipes.output import RunFolder
+from paddletrainer.recipes.tuning import TuningRecipe
+from paddletrainer.state import EvalLoopOutput, PredictionOutput, TrainOutput
+from paddletrainer.trainer import Trainer
+
+
+class TuningTrainer(Trainer):
+    """A Trainer that takes raw rows, and lets its recipe check and tokenize them and load the model.
+
+    A command passes its prepared recipe as `args`. For a script, the same recipe is made from the parameters.
+    """
+
+    recipe_class: ClassVar[type[TuningRecipe]]
+    config_class: ClassVar[type[FlatConfig]]
+    _collate = staticmethod(pad_rows)
+    _tokenized_class: ClassVar[type] = MappedRows
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Callable[[Any], Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        tokenizer: Any = None,
+        compute_metrics: Callable[..., Mapping[str, Any]] | None = None,
+        callbacks: Iterable[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+        peft_config: Any = None,
+        lora_config: Any = None,
+        **unknown: Any,
+    ) -> None:
+        refuse_keywords(type(self).__name__, unknown, self.config_class)
+        self._is_scripted = not isinstance(args, TuningRecipe)
+        named_sets = eval_dataset if _is_dict_of_sets(eval_dataset) else {}
+        recipe = args
+        if self._is_scripted:
+            recipe = build_recipe(
+                self.recipe_class,
+                as_config(self.config_class, args),
+                model,
+                either(processing_class=processing_class, tokenizer=tokenizer),
+                either(peft_config=peft_config, lora_config=lora_config),
+                {"train": train_dataset, "dev": next(iter(named_sets.values()), eval_dataset)},
+            )
+            recipe.compute_metrics = compute_metrics
+            # The script's own code may add any metric.
+            if not (compute_metrics or callbacks or named_sets) and "recipe_class" in vars(type(self)):
+                recipe.check_best_model_metric()
+            model = recipe.load_model()
+        self.recipe: Any = recipe
+        train, dev = (self._dataset(rows) if rows else None for rows in map(recipe.splits.get, ("train", "dev")))
+        if named_sets:
+            first, *others = named_sets
+            dev = {first: dev} | {name: self._tokenized(named_sets[name], f"eval_dataset[{name!r}]") for name in others}
+        super().__init__(
+            model,
+            self._criterion(),
+            recipe.args,
+            data_collator or self._collate,
+            train,
+            dev,
+            recipe.tokenizer,
+            None if recipe.generation else compute_metrics,  # It then scores the answers, and no logits are gathered.
+            callbacks,
+            optimizers,
+            preprocess_logits_for_metrics,
+        )
+        if self._is_scripted:
+            recipe.finish_set_up(self)
+
+    @property
+    def processing_class(self) -> Any:
+        """The tokenizer, by its name in transformers."""
+        return self.tokenizer
+
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
+    ) -> TrainOutput:
+        """Train the model as it is now, or resume from a checkpoint's folder, or with True from the newest one."""
+        if not self._is_scripted:
+            return super().train(resume_from_checkpoint, ignore_keys_for_eval)
+        if self.train_dataset is not None and not self._is_tokenized(self.train_dataset):
+            raise UserError(f"train_dataset was replaced by raw rows. Pass them to a new {type(self).__name__}.")
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = RunFolder(self.recipe.args).resume_point()
+        try:
+            return super().train(resume_from_checkpoint, ignore_keys_for_eval)
+        except SystemExit as stop:
+            if stop.code == 128 + signal.SIGINT:  # A notebook's stop button ends the cell, and not the process.
+                raise KeyboardInterrupt from None
+            raise
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        """Log and return the metrics of `eval_dataset`, which may be raw rows, a path, or a dict of these."""
+        if eval_dataset is None and self.eval_dataset is not None and not _is_dict_of_sets(self.eval_dataset):
+            self.eval_dataset = self._ready(self.eval_dataset, "eval_dataset")
+        elif eval_dataset is not None and not _is_dict_of_sets(eval_dataset):
+            eval_dataset = self._ready(eval_dataset, "eval_dataset")
+        return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
+    def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
+        """Return the outputs, labels and metrics of rows that have answers. Raw rows are not packed."""
+        return super().predict(self._ready(test_dataset, "test_dataset", packs=False), ignore_keys, metric_key_prefix)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+        max_eval_iters: int = -1,
+    ) -> EvalLoopOutput:
+        output = super().evaluation_loop(
+            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix, max_eval_iters
+        )
+        if self.recipe.generation and description == "Evaluation":
+            output.metrics.update(self.recipe.generation.evaluate(self, dataloader, metric_key_prefix, max_eval_iters))
+        return output
+
+    # What a recipe's Trainer may override
+
+    def _criterion(self) -> Any:
+        return None
+
+    def _dataset(self, rows: MappedRows) -> Any:
+        """Return the data set, a `_tokenized_class`, that the Trainer reads for these rows."""
+        return rows
+
+    def _ready(self, rows: Any, name: str, packs: bool = True) -> Any:
+        """Return the data set for an evaluation that is about to begin."""
+        return self._tokenized(rows, name, packs)
+
+    def _tokenized(self, rows: Any, name: str, packs: bool = True) -> Any:
+        return rows if self._is_tokenized(rows) else self._dataset(self.recipe.tokenize_rows(rows, name, packs))
+
+    def _is_tokenized(self, rows: Any) -> bool:
+        if isinstance(rows, paddle.io.Subset):
+            return self._is_tokenized(rows.dataset)
+        return isinstance(rows, self._tokenized_class)
+
+
+def _is_dict_of_sets(dataset: Any) -> bool:
+    return isinstance(dataset, dict) and bool(dataset)
