@@ -14,6 +14,8 @@ _WITHOUT_PADDLE = {
     "callbacks.base": "TrainerCallback",
     "compat.arguments": "CompressionArguments Seq2SeqTrainingArguments",
     "errors": "NonFiniteError UserError",
+    "recipes.dpo.config": "DPOConfig",
+    "recipes.finetune.config": "SFTConfig",
     "state": "EvalPrediction PredictionOutput TrainerControl TrainerState TrainOutput",
     "monitoring.timers": "Timers disable_timers get_timers set_timers",
 }
@@ -31,6 +33,8 @@ _WITH_PADDLE = {
     "distributed.rng": "set_seed",
     "engine.loss_parts": "report_loss_parts",
     "optimization.schedules": "get_scheduler",
+    "recipes.dpo.trainer": "DPOTrainer",
+    "recipes.finetune.trainer": "SFTTrainer",
     "trainer": "Trainer",
 }
 _HOMES = {name: module for module, names in (_WITHOUT_PADDLE | _WITH_PADDLE).items() for name in names.split()}
