@@ -94,12 +94,6 @@ class UnbuiltArguments(Settings):
     rope_scaling_factor: float = _part_of("use_long_sequence_strategies", 1.0)
     strategy_type: str | None = _part_of("use_long_sequence_strategies", None)
     strategy_name: str | None = _part_of("use_long_sequence_strategies", None)
-    eval_with_do_generation: bool = refused(
-        False, "Scores generated answers.", cure="Remove it, and score the output of `paddletrainer generate`."
-    )
-    save_generation_output: bool = _part_of("eval_with_do_generation", False)
-    top_k: int = _part_of("eval_with_do_generation", 1)
-    top_p: float = _part_of("eval_with_do_generation", 1.0)
     from_aistudio: bool = refused(False, "Downloads from AI Studio.", cure="Download the model, and give its folder.")
     save_to_aistudio: bool = refused(False, "Uploads to AI Studio.", cure="Remove it, and upload output_dir.")
     aistudio_repo_id: str | None = _part_of("save_to_aistudio", None)
