@@ -52,9 +52,9 @@ def newest_intact(args: TrainingArguments, world: Group, weights_only: bool = Fa
 
 
 def load_weights(source: ModelFolder, engine: Engine) -> None:
-    live = transfer.model_weights(engine)
     with together(engine.topology.world):
         stored = source.weights(engine.model)
+        live = transfer.model_weights(engine, stored)
         masters = source.masters(engine.model) if transfer.would_use_masters(live, stored) else StoredTensors()
     transfer.load_all(engine, live, stored, masters, source.folder)
 

@@ -18,7 +18,7 @@ from paddletrainer.engine.state import EncodedTensor, LocalTensor
 from paddletrainer.errors import UserError
 from paddletrainer.io import tensor_file
 from paddletrainer.io.tensor_maps import listed
-from paddletrainer.training.protocols import SupportsCheckpointNames, offers
+from paddletrainer.training.protocols import BuiltInModel, SupportsCheckpointNames, offers
 
 
 class Collector:
@@ -99,10 +99,15 @@ def load_tensor(held: LocalTensor, stored: StoredTensors) -> None:
         tensor_file.assign(held.tensor, read_shard(held.shard, stored))
 
 
-def model_weights(engine: Engine) -> dict[str, LocalTensor]:
-    """Return the model's state, or the part that its `checkpoint_names` selects, such as an adapter."""
+def model_weights(engine: Engine, stored: StoredTensors | None = None) -> dict[str, LocalTensor]:
+    """Return the model's state, or the part that its `checkpoint_names` selects, such as an adapter.
+
+    A built-in model selects by the `stored` tensors too, if it is about to load them.
+    """
     model = engine.model
     kept = model.checkpoint_names() if offers(model, SupportsCheckpointNames) else _names_in_state(model)
+    if stored is not None and offers(model, BuiltInModel):
+        kept = model.names_to_load(stored)
     return {name: held for name, held in engine.stored.weights().items() if name in kept}
 
 

@@ -74,8 +74,8 @@ def warn_of_unsaved_weights(model: paddle.nn.Layer, topology: Topology) -> None:
     if unsaved := unsaved_names(model, topology, lambda _, parameter: not parameter.stop_gradient):
         warn_once(
             f"These parameters are not frozen, but they are not saved, so whatever they learn is lost: "
-            f"{listed(unsaved, 3)}. A model saves only its checkpoint_names(), which under LoRA is the adapter. "
-            "Set stop_gradient=True on them."
+            f"{listed(unsaved, 3)}. A model saves only its checkpoint_names(). "
+            "Add them there, or set stop_gradient=True on them."
         )
 
 

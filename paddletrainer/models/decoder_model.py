@@ -1,7 +1,7 @@
 """The built-in model as users and the Trainer see it, apart from its head."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from paddletrainer.distributed.shard import Box, Shard
 from paddletrainer.engine.loss_parts import report_counts, report_loss_parts
 from paddletrainer.errors import UserError
 from paddletrainer.io.tensor_maps import LazyTensors
-from paddletrainer.models import kernels, unpadding
+from paddletrainer.models import kernels, unpadding, vocabulary
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.kernels.precision import Dtypes, cast
 from paddletrainer.models.layers.balance import BalanceRecord, RoutingRecord, counted_owners
@@ -26,6 +26,8 @@ from paddletrainer.models.layers.selection import padded
 from paddletrainer.models.layers.storage import fill, fill_share, gather
 from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.lora.config import LoRAConfig
+from paddletrainer.models.lora.modules import FACTORS
+from paddletrainer.models.lora.saved_weights import SavedWeights
 from paddletrainer.models.specs.quantization import Quantization
 from paddletrainer.models.specs.recompute import RecomputePlan
 from paddletrainer.models.weights import folder, shapes
@@ -58,6 +60,10 @@ class DecoderModel(paddle.nn.Layer):
             raise UserError(" ".join(problems))
         #: The settings of the adapter, if the model has one.
         self.lora_config: LoRAConfig | None = None
+        #: The weights of the base that the adapter holds too.
+        self.saved_weights = SavedWeights()
+        #: Whether the token embedding has other rows than that of the stored model.
+        self.has_new_tokens = False
         #: How the projections are stored, if they are quantized. Only an adapter can then be trained.
         self.quantization = quantization
         #: A digest of the stored weights from which the model was loaded, without its adapter.
@@ -79,6 +85,7 @@ class DecoderModel(paddle.nn.Layer):
             raise UserError("The model has no weights yet. Under sharding stage 3, run it only after `set_up`.")
         if self.training and paddle.is_grad_enabled():
             self._refuse_bare_quantization("trained")
+            self.saved_weights.note_unfrozen()
         # The tensor ranks divide the tokens for routing, too.
         multiple = self.topology.tensor.size if self.topology.layout.sequence_parallel or self.config.mixture else 1
         rank, ranks = (0, 1) if whole else (self.topology.context.rank, self.topology.context.size)
@@ -109,6 +116,20 @@ class DecoderModel(paddle.nn.Layer):
         if plan.offloads_inputs and not devices.has_own_memory():
             warn_once("offload_recompute_inputs has no effect on a CPU, whose tensors are in host memory anyway.")
         self.model.recompute_plan = plan
+
+    def resize_token_embeddings(
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        *,
+        new_token_ids: Iterable[int] = (),
+    ) -> None:
+        """Give the embedding and the head this many rows. Call it on every rank, before you build the Trainer.
+
+        New rows start as the mean of the rows before them. So do the spare rows that `new_token_ids` now take.
+        Under LoRA, both tables are then trained and saved with the adapter.
+        """
+        vocabulary.resize(self, new_num_tokens, pad_to_multiple_of, new_token_ids)
 
     @property
     def dtype(self) -> paddle.dtype:
@@ -194,10 +215,13 @@ class DecoderModel(paddle.nn.Layer):
         return {name: boxes for name, _, boxes in self._parameter_boxes()}
 
     def checkpoint_names(self) -> set[str]:
-        """Return the parameters that checkpoints store. With an adapter, the base model is left out."""
+        """Return the parameters that checkpoints store. With an adapter, the frozen base is left out."""
         self._refuse_bare_quantization("trained or saved")
-        names = set(self.weight_boxes())
-        return {name for name in names if name.endswith(("_A", "_B"))} if self.lora_config else names
+        return self._adapter_names(self.saved_weights.holds()) if self.lora_config else set(self.weight_boxes())
+
+    def names_to_load(self, stored: Collection[str]) -> set[str]:
+        """Return the parameters to load from a checkpoint that has the whole tensors `stored`."""
+        return self._adapter_names(self.saved_weights.to_load(stored)) if self.lora_config else self.checkpoint_names()
 
     def tied_parameters(self) -> list[paddle.Tensor]:
         """Return this rank's copy of a weight that the first and the last pipeline stage both hold."""
@@ -290,6 +314,10 @@ class DecoderModel(paddle.nn.Layer):
             for name, boxes in layer.boxes.items() if isinstance(layer, SpecLayer) else ():
                 yield f"{path}.{name}", getattr(layer, name), boxes
 
+    def _adapter_names(self, of_base: Collection[str]) -> set[str]:
+        first = {name: boxes[0].name for name, boxes in self.weight_boxes().items()}
+        return {name for name, whole in first.items() if whole in of_base or whole.endswith(FACTORS)}
+
     def _quantized_layers(self) -> dict[str, QuantizedParameters]:
         return {path: layer for path, layer in self.named_sublayers() if isinstance(layer, QuantizedParameters)}
 
@@ -303,5 +331,7 @@ class DecoderModel(paddle.nn.Layer):
     def _whole_tensors(self) -> Mapping[str, np.ndarray]:
         if self.topology.layout.splits_model:
             raise UserError("This process holds only a part of the model. Save it with Trainer.save_model.")
-        holders = {box.name: (parameter, boxes) for _, parameter, boxes in self._parameter_boxes() for box in boxes}
+        saved = self.checkpoint_names()
+        held = [(parameter, boxes) for name, parameter, boxes in self._parameter_boxes() if name in saved]
+        holders = {box.name: (parameter, boxes) for parameter, boxes in held for box in boxes}
         return LazyTensors(holders, lambda name: gather(*holders[name], self.topology.tensor)[name])

@@ -100,7 +100,8 @@ def _merge(source: Path, base: str | None, revision: str | None, out: Path, dtyp
             f"The adapter was trained on quantized weights ({adapter.quantization}), and is merged into the original "
             "ones. So the exported model differs from the trained one by the error of that quantization."
         )
-    folder.write_model(out, config, adapter.merged(weights), dtype, folder.read_untrained(base_folder, config))
+    rest = folder.read_untrained(base_folder, config)
+    folder.write_model(out, adapter.fit(config), adapter.merged(weights), dtype, rest)
     _write_tokenizer(source if has_tokenizer(source) else base_folder, out)
 
 

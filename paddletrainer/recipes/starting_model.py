@@ -173,9 +173,9 @@ class StartingModel(NamedModel):
         elif model.lora_config:
             notice(f"{self.source.model_name_or_path} is an adapter. It is put on its base, which stays frozen.")
         elif asked.lora_path:
-            config = model.config
+            generation = model.config.generation  # The stop ids of this run replace those of the adapter.
             lora.load(model, asked.lora_path, None if asked.lora_plus_scale == 1 else asked.lora_plus_scale)
-            model.config = config  # The stop ids of this run replace those that the adapter was saved with.
+            model.config = replace(model.config, generation=generation)
         elif asked.lora:
             alpha = asked.lora_alpha if asked.lora_alpha > 0 else None
             variant: dict[str, Any] = {name: getattr(asked, name) for name in ("rslora", "pissa", "lora_plus_scale")}

@@ -116,7 +116,7 @@ def one_update(folder, algorithm, callbacks=(), **settings):
 
 
 @pytest.mark.parametrize("moment", ["train", "checkpoint", "save_model"])
-def test_an_unfrozen_weight_of_the_base_is_not_dropped_in_silence(moment, tmp_path, caplog):
+def test_an_unfrozen_weight_of_the_base_is_saved_with_the_adapter(moment, tmp_path, caplog):
     def unfreeze(_=None):
         trainer.model.lm_head.weight.stop_gradient = False
 
@@ -125,10 +125,10 @@ def test_an_unfrozen_weight_of_the_base_is_not_dropped_in_silence(moment, tmp_pa
     if moment == "train":
         unfreeze()
     trainer.train()
-    if moment == "save_model":
-        assert "is lost" not in caplog.text
-        trainer.save_model()
-    assert "whatever they learn is lost: lm_head.weight. " in caplog.text
+    trainer.save_model()
+    saved = load_file(tmp_path / ("checkpoint-1" if moment == "checkpoint" else "") / ADAPTER)
+    np.testing.assert_equal(saved["base_model.model.lm_head.weight"], trainer.model.lm_head.weight.numpy())
+    assert "is lost" not in caplog.text
 
 
 def test_pruning_the_base_is_refused_if_quantized_and_otherwise_said_to_be_lost(tmp_path, caplog):

@@ -42,6 +42,10 @@ class Norm(SpecLayer):
             return kernels.wide_rms_norm(x, cast(weights[0], wide_dtype(x.dtype)) + 1, self.spec.epsilon)
         weights = [cast(weight, x.dtype) for weight in weights]
         if self.spec.layer_norm:
+            if weights[0].stop_gradient and not x.stop_gradient:
+                # Paddle's CPU kernel leaves the weight out of the gradient of x, unless the weight gets one too.
+                weights[0] = weights[0].clone()
+                weights[0].stop_gradient = False
             return F.layer_norm(x, x.shape[-1:], *weights, self.spec.epsilon)
         return kernels.rms_norm(x, *weights, self.spec.epsilon)
 

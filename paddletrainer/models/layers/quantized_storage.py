@@ -42,6 +42,9 @@ class QuantizedWeight(NamedTuple):
     ) -> paddle.Tensor:
         return grouped_product(x, self.matrix, groups, recompute_x, scales)
 
+    def values(self, dtype: paddle.dtype) -> paddle.Tensor:
+        return self.matrix.dequantized(dtype)
+
     def gather(self, group: Group) -> dict[str, np.ndarray]:
         return gather(self.matrix.dequantized(paddle.float32), self.boxes, group)
 

@@ -41,6 +41,9 @@ class FloatWeight(NamedTuple):
     def gather(self, group: Group) -> dict[str, np.ndarray]:
         return gather(self.parameter, self.boxes, group)
 
+    def values(self, dtype: paddle.dtype) -> paddle.Tensor:
+        return cast(self.parameter, dtype)
+
     def is_sharded(self) -> bool:
         return list(self.parameter.shape) != local_shape(self.boxes)
 

@@ -16,21 +16,22 @@ from paddletrainer.io.json_file import read_json, write_json
 from paddletrainer.io.tensor_maps import LazyTensors, listed, open_tensors
 from paddletrainer.models import families
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.lora import fused_experts
-from paddletrainer.models.lora.config import LoRAConfig, of_all_experts
+from paddletrainer.models.lora import base_tensors, fused_experts
+from paddletrainer.models.lora.config import LoRAConfig
+from paddletrainer.models.lora.modules import FACTORS, MAGNITUDE, of_all_experts
 from paddletrainer.models.settings import SettingsReader
 from paddletrainer.models.specs.quantization import NF4, Quantization
-from paddletrainer.models.weights import hub, shapes, untrained
+from paddletrainer.models.weights import hub, shapes, tables, untrained
 from paddletrainer.models.weights.folder import read_generation, write_generation
 from paddletrainer.models.weights.paddlenlp_layout import unfused
 from paddletrainer.monitoring.messages import warn_once
 
 _PEFT_CONFIG, _PADDLENLP_CONFIG = "adapter_config.json", "lora_config.json"
-_PEFT_FILE, _PEFT_PREFIX = "adapter_model.safetensors", "base_model.model."
+_PEFT_FILE, _PEFT_PREFIX = "adapter_model.safetensors", base_tensors.PEFT_PREFIX
 _PADDLENLP_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors", "lora_model_state.pdparams")
 # Which layers are adapted is read from the tensors, so the settings that choose them are ignored.
 _IGNORED_SETTINGS = """
-    auto_mapping base_model_name_or_path dtype ensure_weight_tying exclude_modules fan_in_fan_out head_dim
+    auto_mapping base_model_name_or_path dtype exclude_modules fan_in_fan_out head_dim
     inference_mode layers_pattern layers_to_transform megatron_core merge_weights qalora_group_size revision
     runtime_config scaling target_modules task_type tensor_parallel_degree use_quick_lora
 """.split()  # noqa: SIM905
@@ -42,7 +43,10 @@ _ALGORITHM, _BLOCK_SIZE = "weight_quantize_algo", "qlora_weight_blocksize"
 
 @dataclass(frozen=True)
 class Adapter:
-    """`tensors` holds `<path>.lora_A`, [in, r], and `<path>.lora_B`, [r, out], for each adapted path."""
+    """`tensors` holds `<path>.lora_A`, [in, r], and `<path>.lora_B`, [r, out], for each adapted path.
+
+    Under DoRA it has their magnitudes too. Any other tensor takes the place of the base's of that name.
+    """
 
     config: LoRAConfig
     tensors: Mapping[str, np.ndarray]
@@ -50,6 +54,25 @@ class Adapter:
     generation: Mapping[str, Any] = field(default_factory=dict)
     #: How the base was quantized when the adapter was saved.
     quantization: Quantization | None = None
+    #: Whether it was trained with a head apart from the embedding, although its base ties them.
+    unties: bool = False
+
+    @property
+    def base_tensors(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in self.tensors.items() if not name.endswith(FACTORS)}
+
+    def fit(self, config: DecoderConfig) -> DecoderConfig:
+        """Return the base's config with the vocabulary and the head that this adapter needs."""
+        config = config.replace(tie_word_embeddings=False) if self.unties else config
+        rows = {
+            name: len(self.tensors[name]) if name in self.tensors else config.vocab_size
+            for name in tables.tables_of(config)
+        }
+        if len({*rows.values()}) > 1:
+            sizes = " and ".join(f"{name} has {count:,} rows" for name, count in rows.items())
+            raise UserError(f"With the adapter, {sizes}. It must hold both, or be given the base that it was made for.")
+        size = rows[shapes.EMBEDDING]
+        return config if size == config.vocab_size else config.replace(vocab_size=size)
 
     def warn_of_other_base(self, quantization: Quantization | None) -> None:
         """Warn if the adapter has learned to correct the rounding of weights that the model does not have."""
@@ -69,25 +92,33 @@ class Adapter:
             )
         if not lora.pissa or self.config.r != 2 * lora.r:
             return self.tensors
-        halves = {}
-        for name, array in self.tensors.items():
+        halves = dict(self.tensors)
+        for name in (name for name in self.tensors if name.endswith((".lora_A", ".lora_B"))):
             start = name.replace(".lora_", ".start_")
-            halves[name], halves[start] = np.split(array, 2, axis=1 if name.endswith("A") else 0)
+            halves[name], halves[start] = np.split(self.tensors[name], 2, axis=1 if name.endswith("A") else 0)
         return halves
 
     def merged(self, base: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """Return the base's weights with the adapter added. They are made one at a time, in float32 or wider."""
+        """Return the base's weights with the adapter added. They are made one at a time, in float32 or wider.
+
+        They fit the config that `fit` returns.
+        """
+        base, own = tables.untied(base) if self.unties else base, self.base_tensors
 
         def make(name: str) -> np.ndarray:
-            weight, path = base[name], name.removesuffix(".weight")
+            weight, path = own[name] if name in own else base[name], name.removesuffix(".weight")
             dtype = np.float64 if weight.dtype == np.float64 else np.float32
             weight = tensor_file.convert(weight, np.dtype(dtype))
             if f"{path}.lora_A" not in self.tensors:
                 return weight
             a, b = (tensor_file.convert(self.tensors[f"{path}.lora_{side}"], weight.dtype) for side in "AB")
-            return weight + a @ (b * self.config.scale)
+            weight = weight + a @ (b * self.config.scale)
+            if not self.config.use_dora:
+                return weight
+            norms = np.linalg.norm(weight, axis=0).clip(min=np.finfo(dtype).tiny)
+            return weight / norms * tensor_file.convert(self.tensors[f"{path}.{MAGNITUDE}"], weight.dtype)
 
-        return LazyTensors(base, make)
+        return LazyTensors([*base, *own], make)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -124,6 +155,13 @@ def was_trained_tied(folder: Path | None) -> bool:
     return "inference_mode" not in read_json(_config_file(folder))
 
 
+def vocabulary_size(folder: Path, config: DecoderConfig) -> int:
+    """Return the rows of the embedding that the adapter holds, or else those of the base's."""
+    stored = _as_of_text_model(open_tensors(folder / _PEFT_FILE)[0]) if (folder / _PEFT_FILE).is_file() else {}
+    key = base_tensors.find(stored, shapes.EMBEDDING, config)
+    return len(stored[key]) if key in stored else config.vocab_size
+
+
 def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) -> Adapter:
     """Read an adapter of peft or of PaddleNLP, and check it against its base's config."""
     folder = hub.resolve(name_or_folder)
@@ -136,24 +174,27 @@ def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) 
     stored = _as_of_text_model(open_tensors(path)[0]) if by_peft else unfused(open_tensors(path)[0], config)
     if by_peft and config.mixture:
         settings, stored = fused_experts.with_separate_experts(settings, stored, reader, config.mixture.routed)
+    own = base_tensors.read(path, stored, reader, config) if by_peft else base_tensors.Stored()
     reader.refuse_the_rest()
     metadata = tensor_file.TensorFile(path).metadata if by_peft else {}
     if not config.tie_word_embeddings and metadata.get(_TIED) == "true":
         warn_once(f"The adapter in {folder} was trained with a tied head, but this model has a head of its own.")
-    tensors, used = {}, set()
+    tensors, used = {}, set(own.keys)
     for part, (inputs, outputs) in shapes.projection_shapes(config).items():
-        names = [f"{part}.lora_A", f"{part}.lora_B"]
+        sizes = {"lora_A": (inputs, settings.r), "lora_B": (settings.r, outputs), MAGNITUDE: (outputs,)}
+        names = [f"{part}.{kind}" for kind in sizes if settings.use_dora or kind != MAGNITUDE]
         places = [_peft_name(name, config) if by_peft else family.paddlenlp.stored(name) for name in names]
         if any(place in stored for place in places):
             used.update(places)
-            for name, place, shape in zip(names, places, [(inputs, settings.r), (settings.r, outputs)], strict=True):
+            for name, place, shape in zip(names, places, sizes.values(), strict=False):
                 tensors[name] = _matrix(path, stored, place, shape, transposed=by_peft)
     unused = [name for name in stored if name not in used]
     if unused or not tensors:
         found = f"{listed(unused)}, for which the model has no place" if unused else "no tensors"
         raise UserError(f"{path} holds {found}. Only adapters on the projections of this base can be loaded.")
     paths = [name.removesuffix(".lora_A") for name in tensors if name.endswith(".lora_A")]
-    return Adapter(replace(settings, target_modules=paths), tensors, read_generation(folder), _quantization(metadata))
+    settings = replace(settings, target_modules=paths, modules_to_save=own.trained_modules or None)
+    return Adapter(settings, tensors | own.tensors, read_generation(folder), _quantization(metadata), own.unties)
 
 
 def write_adapter(
@@ -163,9 +204,14 @@ def write_adapter(
     tensors: Mapping[str, np.ndarray],
     quantization: Quantization | None = None,
 ) -> None:
-    """Write an adapter as peft does. A PiSSA adapter becomes a plain one of twice its rank, for the unchanged base."""
+    """Write an adapter as peft does, with all of the base's tensors that are among `tensors`.
+
+    A PiSSA adapter becomes a plain one of twice its rank, for the unchanged base.
+    """
     stored: dict[str, np.ndarray] = {}
-    for path in lora.targets(config):
+    for path in (targets := lora.targets(config)):
+        if lora.use_dora:
+            stored[_peft_name(f"{path}.{MAGNITUDE}", config)] = np.asarray(tensors[f"{path}.{MAGNITUDE}"])
         a, b = (np.asarray(tensors[f"{path}.lora_{side}"]) for side in "AB")
         if lora.pissa:
             a = np.concatenate([a, tensors[f"{path}.start_A"]], axis=1)
@@ -173,9 +219,11 @@ def write_adapter(
         stored |= {_peft_name(f"{path}.lora_A", config): a.T, _peft_name(f"{path}.lora_B", config): b.T}
     if config.mixture and config.model_type in fused_experts.ONLY_FUSED:
         stored = fused_experts.with_fused_experts(stored, config.mixture.routed.count)
+    stored |= base_tensors.as_stored(tensors, config, set(targets))
     if config.is_multimodal:
         # Peft skips the names that its class lacks. Transformers has classes for the text model and for the whole.
-        stored |= {_PEFT_PREFIX + untrained.nested_name(key.removeprefix(_PEFT_PREFIX)): stored[key] for key in stored}
+        inner = {key.removeprefix(_PEFT_PREFIX): key for key in stored if key.startswith(f"{_PEFT_PREFIX}model.")}
+        stored |= {_PEFT_PREFIX + untrained.nested_name(name): stored[key] for name, key in inner.items()}
     Path(folder).mkdir(parents=True, exist_ok=True)
     metadata = {"format": "pt", _TIED: str(config.tie_word_embeddings).lower()}
     if quantization:
@@ -201,7 +249,7 @@ def write_adapter_config(folder: str | os.PathLike[str], config: DecoderConfig, 
     Path(folder).mkdir(parents=True, exist_ok=True)
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if config.classifier else "CAUSAL_LM",
         "base_model_name_or_path": str(Path(base).resolve()) if base and Path(base).is_dir() else base,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
@@ -211,6 +259,7 @@ def write_adapter_config(folder: str | os.PathLike[str], config: DecoderConfig, 
         "fan_in_fan_out": not naming.transposed,
         "bias": "none",
     }
+    settings |= base_tensors.settings(lora, config) | ({"use_dora": True} if lora.use_dora else {})
     if is_fused:
         settings["target_modules"] = _short_names([path for path in targets if path == of_all_experts(path)], config)
         settings |= fused_experts.fused_settings(targets, rank, alpha)
@@ -241,7 +290,7 @@ def _short_names(targets: list[str], config: DecoderConfig) -> list[str]:
 
 
 def _peft_name(name: str, config: DecoderConfig) -> str:
-    return f"{_PEFT_PREFIX}{families.FAMILIES[config.model_type].hugging_face.stored(name)}.weight"
+    return base_tensors.peft_name(name, config) + ("" if name.endswith(MAGNITUDE) else ".weight")
 
 
 def _as_of_text_model(stored: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -275,6 +324,7 @@ def _read_settings(settings: SettingsReader) -> LoRAConfig:
         lora_dropout=settings.rate("lora_dropout"),
         rslora=settings.flag("use_rslora") | settings.flag("rslora"),
         lora_plus_scale=settings.number("lora_plus_scale", 1.0),
+        use_dora=settings.flag("use_dora"),
     )
     # Both libraries write every variant that they have, with those that are not in use switched off.
     settings.ignore([*_IGNORED_SETTINGS, *(key for key, value in settings.values.items() if not value)])
@@ -282,7 +332,7 @@ def _read_settings(settings: SettingsReader) -> LoRAConfig:
 
 
 def _matrix(
-    path: Path, stored: Mapping[str, np.ndarray], name: str, shape: tuple[int, int], transposed: bool
+    path: Path, stored: Mapping[str, np.ndarray], name: str, shape: tuple[int, ...], transposed: bool
 ) -> np.ndarray:
     if name not in stored:
         raise UserError(f"{path} lacks {name}. Save or copy the adapter again.")

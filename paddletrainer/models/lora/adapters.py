@@ -2,33 +2,38 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
 from paddletrainer.errors import UserError
-from paddletrainer.models.causal_lm import DecoderModel
+from paddletrainer.io.tensor_maps import listed
+from paddletrainer.models import vocabulary
+from paddletrainer.models.decoder_model import DecoderModel
 from paddletrainer.models.layers.base import shared_seed
 from paddletrainer.models.layers.experts import GroupedLinear
 from paddletrainer.models.layers.parts import Linear
 from paddletrainer.models.layers.storage import FloatWeight, fill
 from paddletrainer.models.lora.adapter_files import read_adapter
 from paddletrainer.models.lora.config import LoRAConfig
+from paddletrainer.models.lora.dora import DoRAAdapter
 from paddletrainer.models.lora.expert_adapter import ExpertAdapter
 from paddletrainer.models.lora.low_rank import LowRankAdapter, LowRankFactors
-from paddletrainer.models.weights import shapes
+from paddletrainer.models.lora.modules import FACTORS
+from paddletrainer.models.lora.saved_weights import SavedWeights
+from paddletrainer.models.weights import shapes, tables
 
 Model = TypeVar("Model", bound=DecoderModel)
 
 
 def attach(model: Model, config: LoRAConfig | None = None) -> Model:
     """Freeze the model and give it a new adapter, which leaves its results as they are until it is trained."""
-    config = config or LoRAConfig()
     _check_adaptable(model)
+    config = _with_new_tokens(config or LoRAConfig(), model)
     sizes = shapes.projection_shapes(model.config)
     if config.pissa and config.r > (most := min(min(sizes[path]) for path in config.targets(model.config))):
         raise UserError(f"The rank is {config.r}, but pissa finds only {most} singular vectors. Use at most {most}.")
-    _add_zeros(model, config)
+    _add_zeros(model, config, config.saved_tensors(model.config))
     seed = shared_seed()
     for linear, adapter in _adapters(model):
         values = adapter.initial_values(linear, seed)
@@ -43,8 +48,14 @@ def load(model: Model, name_or_folder: str | os.PathLike[str], lora_plus_scale: 
     _check_adaptable(model)
     adapter = read_adapter(name_or_folder, model.config)
     adapter.warn_of_other_base(model.quantization)
-    _add_zeros(model, replace(adapter.config, lora_plus_scale=lora_plus_scale or adapter.config.lora_plus_scale))
-    model.load_weights(adapter.tensors)
+    config = replace(adapter.config, lora_plus_scale=lora_plus_scale or adapter.config.lora_plus_scale)
+    config, fitted = _with_new_tokens(config, model), adapter.fit(model.config)
+    _check_not_quantized(model, adapter.base_tensors)
+    if fitted != model.config:
+        vocabulary.replace_tables(model, fitted)
+    _add_zeros(model, config, config.saved_tensors(fitted), adapter.base_tensors)
+    model.load_weights({name: array for name, array in adapter.tensors.items() if name.endswith(FACTORS)})
+    model.saved_weights.load(model, adapter.base_tensors)
     model.config = replace(model.config, generation={**model.config.generation, **adapter.generation})
     return model
 
@@ -62,7 +73,9 @@ def merge(model: Model) -> Model:
         if isinstance(linear.storage, FloatWeight) and linear.storage.is_sharded():
             raise UserError("Sharding stage 3 has split the weights. Save the adapter, and merge it with export.")
         adapter.merge(linear)
-    model.lora_config = None
+    model.lora_config, model.saved_weights = None, SavedWeights()
+    if hasattr(model, "originals"):
+        del model.originals
     for parameter in model.parameters():
         parameter.stop_gradient = False
     return model
@@ -75,7 +88,8 @@ def disabled(model: DecoderModel) -> Iterator[None]:
     for adapter in enabled:
         adapter.is_enabled = False
     try:
-        yield
+        with model.saved_weights.disabled(model):
+            yield
     finally:
         for adapter in enabled:
             adapter.is_enabled = True
@@ -93,13 +107,31 @@ def _check_adaptable(model: DecoderModel) -> None:
         raise UserError("The model already has an adapter. Merge that one first, with lora.merge.")
 
 
-def _add_zeros(model: DecoderModel, config: LoRAConfig) -> None:
-    targets = set(config.targets(model.config))
+def _check_not_quantized(model: DecoderModel, names: Collection[str]) -> None:
+    projections = shapes.projection_shapes(model.config) if model.quantization else {}
+    if quantized := [name for name in names if name.removesuffix(".weight") in projections]:
+        raise UserError(
+            f"The adapter holds all of {listed(quantized, 3)}, but the projections are quantized "
+            f"({model.quantization}). Leave them out of modules_to_save, or remove weight_quantize_algo."
+        )
+
+
+def _with_new_tokens(config: LoRAConfig, model: DecoderModel) -> LoRAConfig:
+    """The stored base lacks the rows of new tokens, so the adapter trains and holds the tables."""
+    names = tables.tables_of(model.config) if model.has_new_tokens else ()
+    return config.also_saving(name.removesuffix(".weight") for name in names) if names else config
+
+
+def _add_zeros(model: DecoderModel, config: LoRAConfig, trained: Collection[str], stored: Collection[str] = ()) -> None:
+    """Add the factors. The base's tensors in `trained` and in `stored` become part of the adapter."""
+    targets, kind = set(config.targets(model.config)), DoRAAdapter if config.use_dora else LowRankAdapter
+    _check_not_quantized(model, trained)
     for parameter in model.parameters():
         parameter.stop_gradient = True
     for layer in model.sublayers():
         if isinstance(layer, Linear) and targets.intersection(layer.spec.paths(layer.path)):
-            layer.adapter = LowRankAdapter(layer, config, targets)
+            layer.adapter = kind(layer, config, targets)
         elif isinstance(layer, GroupedLinear) and layer.spec.targeted(layer.path, targets):
             layer.adapter = ExpertAdapter(layer, config, targets)
+    model.saved_weights.add(model, [*trained, *stored], trained)
     model.lora_config = config

@@ -126,6 +126,6 @@ def _halves(pairs: _Pairs, rank: int) -> _Pairs | None:
 
 def _padded(name: str, factor: np.ndarray, rank: int, to_rank: int) -> np.ndarray:
     axis = int(".lora_B." in name)
-    if factor.ndim != 2 or factor.shape[axis] != rank:
+    if ".lora_" not in name or factor.ndim != 2 or factor.shape[axis] != rank:
         return factor
     return np.pad(factor, [(0, (to_rank - rank) * (each == axis)) for each in (0, 1)])

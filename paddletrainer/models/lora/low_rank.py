@@ -16,6 +16,7 @@ from paddletrainer.models.kernels.precision import cast, wide_dtype
 from paddletrainer.models.layers.parts import Linear
 from paddletrainer.models.layers.product import Recompute, product
 from paddletrainer.models.lora.config import LoRAConfig
+from paddletrainer.models.lora.modules import FACTORS
 from paddletrainer.models.specs.parts import Share
 from paddletrainer.models.weights.random import generator_for
 
@@ -69,7 +70,7 @@ class LowRankFactors(abc.ABC):
     def merge(self, linear: Any) -> None:
         """Add the adapter to the weight, and remove it from the layer."""
         linear.storage.add(self.change(linear))
-        for name in linear.boxes.keys() & {"lora_A", "lora_B", "start_A", "start_B"}:
+        for name in [name for name in linear.boxes if f".{name}" in FACTORS]:
             delattr(linear, name)
             del linear.boxes[name]
         linear.adapter = None

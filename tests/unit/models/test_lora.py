@@ -139,7 +139,7 @@ def test_a_checkpoint_holds_the_adapter_alone_and_resumes(tmp_path, pissa):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_dora": True}, "use_dora"),
+        ({"use_dora": True}, "lacks .*lora_magnitude_vector"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"rank_pattern": {"q_proj": 4}}, "rank_pattern"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
