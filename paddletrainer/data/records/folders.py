@@ -14,7 +14,7 @@ from paddletrainer.monitoring.messages import warn_once
 _MOST_LISTED = 20
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|citation)(\.\w+)?|thumbs\.db|desktop\.ini|_success", re.IGNORECASE)
 # The library `datasets` and LLaMA-Factory describe a data set in these files, which hold no rows.
-_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 # The Hugging Face hub may add a digest, which differs from shard to shard.
 _ONE_OF_MANY = re.compile(r"(?P<head>.*?)(?P<number>\d+)[-_.]?of[-_.]?(?P<total>\d+)(-[0-9a-f]{8,})?(?P<tail>.*)")
 _NUMBERED = re.compile(r"(?P<head>.*?)(?P<number>\d+)(?P<tail>\D*)")
@@ -34,7 +34,7 @@ def entries_of(folder: Path) -> list[Path]:
     except OSError as error:
         raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
     is_saved_dataset = any(entry.suffix == ".arrow" for entry in entries)
-    skipped = (*_DESCRIPTIONS, "state.json") if is_saved_dataset else _DESCRIPTIONS
+    skipped = (*DESCRIPTIONS, "state.json") if is_saved_dataset else DESCRIPTIONS
     return [entry for entry in entries if entry.name not in skipped]
 
 

@@ -1,10 +1,11 @@
 """The formats of data files. To add one, write its reader in this folder and give it a line in `READERS`."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from paddletrainer.data.records.json_rows import read_json, starts_like_json
+from paddletrainer.data.records.memory import RowsInMemory
 from paddletrainer.data.records.parquet import read_parquet
 from paddletrainer.data.records.record import Record, Warn, field_name
 from paddletrainer.data.records.tables import read_table
@@ -59,25 +60,34 @@ _SIGNATURE_BYTES = 32
 
 
 def read_records(
-    files: Iterable[Path], columns: Collection[str], encoding: str = "utf-8", warn: Warn = warn_once
+    files: Iterable[Path | RowsInMemory],
+    columns: Collection[str],
+    encoding: str = "utf-8",
+    warn: Warn = warn_once,
+    renames: Mapping[str, str] | None = None,
 ) -> Iterator[Record]:
     """Yield the rows of the files in order. `columns` are the fields that the caller knows, which identify a header.
 
-    `warn` receives a message when a file could also be read in another way.
+    `warn` receives a message when a file could also be read in another way. `renames` gives fields other names.
     """
-    columns = [field_name(column) for column in columns]
+    renames = {field_name(old): field_name(new) for old, new in (renames or {}).items()}
+    columns = [*map(field_name, columns), *renames]
     for file in files:
-        check_format(file)
-        if format_of(file) not in READERS and not starts_like_json(file, encoding):
-            raise UserError(
-                f"{file} does not hold JSON, and its ending names no supported format of rows. "
-                f"Save the rows in one of these: {', '.join(SUFFIXES)}."
-            )
         record = None
-        for record in READERS.get(format_of(file), read_json)(file, columns, encoding, warn):
-            yield record
+        for record in _read_file(file, columns, encoding, warn) if isinstance(file, Path) else file.read(columns, warn):
+            yield record.with_names(renames) if renames else record
         if record is None:
             warn(f"{file} holds no rows.")
+
+
+def _read_file(file: Path, columns: Collection[str], encoding: str, warn: Warn) -> Iterator[Record]:
+    check_format(file)
+    if format_of(file) not in READERS and not starts_like_json(file, encoding):
+        raise UserError(
+            f"{file} does not hold JSON, and its ending names no supported format of rows. "
+            f"Save the rows in one of these: {', '.join(SUFFIXES)}."
+        )
+    return READERS.get(format_of(file), read_json)(file, columns, encoding, warn)
 
 
 def format_of(file: Path) -> str:

@@ -2,13 +2,16 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paddletrainer.errors import UserError
+
+if TYPE_CHECKING:
+    from paddletrainer.data.records.memory import RowsInMemory
 
 Warn = Callable[[str], None]
 
@@ -23,13 +26,17 @@ class Record:
     """The fields of a row, by `field_name` and without nulls, and where the row stands."""
 
     fields: dict[str, Any]
-    file: Path
+    file: "Path | RowsInMemory"
     line: int
     nulls: set[str] = field(default_factory=set, compare=False)
     """The names of the fields that are there, but null."""
+    renamed: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names that some of the fields had in the file."""
 
     @classmethod
-    def of(cls, pairs: Iterable[tuple[str, Any]], columns: Collection[str], file: Path, line: int) -> "Record":
+    def of(
+        cls, pairs: Iterable[tuple[str, Any]], columns: Collection[str], file: "Path | RowsInMemory", line: int
+    ) -> "Record":
         record = cls({}, file, line)
         for written, value in pairs:
             name = field_name(written)
@@ -41,14 +48,31 @@ class Record:
                 record.fields[name] = value
         return record
 
+    def with_names(self, renames: Mapping[str, str]) -> "Record":
+        """Rename fields. One that already has a new name gives way, and is then among the unused fields."""
+        present = self.fields.keys() | self.nulls
+        names = {old: new for old, new in renames.items() if old in present}
+        displaced = {names[old] for old in names if self.fields.get(old, "") != ""} - names.keys()
+        moved = {new: f"{new} (replaced)" for new in displaced} | names
+        fields: dict[str, Any] = {}
+        for name, value in self.fields.items():
+            if fields.get(new := moved.get(name, name), "") == "":
+                fields[new] = value
+            elif value != "":
+                raise self.error(f"rename_columns gives two of the row's fields the name {new!r}. Rename only one.")
+        nulls = {names.get(name, name) for name in self.nulls}
+        return replace(self, fields=fields, nulls=nulls, renamed=frozenset(names))
+
     @property
     def place(self) -> str:
+        if not isinstance(self.file, Path):
+            return f"{self.file}[{self.line}]"
         return f"{self.file}, {'row' if self.file.suffix.lower() == '.parquet' else 'line'} {self.line}"
 
     @property
     def is_from_table(self) -> bool:
         """Return whether every field is text, so that a list has to be written as JSON."""
-        return not {".csv", ".tsv"}.isdisjoint(self.file.suffixes)
+        return isinstance(self.file, Path) and not {".csv", ".tsv"}.isdisjoint(self.file.suffixes)
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.place}: {problem}")

@@ -47,6 +47,18 @@ def _check_is_text(start: str, file: Path, encoding: str) -> None:
         )
 
 
+def read_document(file: Path, encoding: str) -> str:
+    """Return all the text of a file, as one row."""
+    with open_text(file, encoding) as stream:
+        text = stream.read(MAX_ROW_CHARACTERS + 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise UserError(
+            f"{file} is one document, and longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+            "Split it into several files, or make token files of it with `paddletrainer preprocess`."
+        )
+    return text
+
+
 def numbered_lines(stream: IO[str], file: Path) -> Iterator[tuple[int, str]]:
     """Yield the lines with their numbers, from 1. An endless line is refused before it fills the memory."""
     for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):

@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from paddletrainer.data.records import Record
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.example import IGNORED, Dropped, Example, Sample
 from paddletrainer.monitoring.messages import logger, notice
@@ -36,21 +35,31 @@ class Counts:
     file_warnings: list[str] = field(default_factory=list)
     unused_fields: list[str] = field(default_factory=list)
     stop_ids: list[int] = field(default_factory=list)
+    split_cause: str = ""
+    #: What the user's own settings leave out or repeat, in sentences.
+    notes: list[str] = field(default_factory=list)
+    read_by_data_set: list[int] = field(default_factory=list)
+    kept_by_data_set: list[int] = field(default_factory=list)
+    #: The rows that a mixture draws for an epoch, or 0 if each row is taken once.
+    mixed_rows: int = 0
 
     @property
     def dropped_rows(self) -> int:
         return sum(self.dropped.values())
 
-    def add(self, record: Record, result: Example | Dropped, tokenizer: Tokenizer | None) -> None:
+    def add(self, data_set: int, place: str, result: Example | Dropped, tokenizer: Tokenizer | None) -> None:
         self.rows += 1
+        self.read_by_data_set[data_set] += 1
         for warning in result.remarks.warnings:
-            self._tally(self.warned, warning, record)
+            self._tally(self.warned, warning, place)
         self.unused_fields = list(dict.fromkeys([*self.unused_fields, *result.remarks.unused_fields]))[:_MOST_REMARKS]
         if isinstance(result, Dropped):
-            self._tally(self.dropped, result.reason, record)
+            self._tally(self.dropped, result.reason, place)
             return
+        self.kept_by_data_set[data_set] += 1
         self.examples += (parts := len(result.parts()))
         self.split_rows += parts > 1
+        self.split_cause = result.split_cause if parts > 1 else self.split_cause
         self.stop_ids = sorted({*self.stop_ids, *result.stop_ids})
         self.cut_rows += result.is_cut
         self.unshifted_rows += result.was_unshifted
@@ -63,6 +72,10 @@ class Counts:
         """Keep a reader's warning, so that a run which finds the rows in the cache gives it too."""
         if warning not in self.file_warnings:
             self.file_warnings.append(warning)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def drops(self) -> list[str]:
         return [
@@ -84,9 +97,11 @@ class Counts:
 
     def arrangement(self) -> str:
         """Say how the rows were split and packed, as the end of a sentence."""
-        split = f", {self.split_rows} split by the chat template, which makes {self.examples} samples"
+        split = f", {self.split_rows} split {self.split_cause}, which makes {self.examples} samples"
+        mixed = f", mixed into an epoch of {self.mixed_rows} rows"
         packed = f", packed into {self.packed_rows} rows"
-        return (split if self.split_rows else "") + (packed if self.packed_rows < self.examples else "")
+        is_packed = self.packed_rows != (self.mixed_rows or self.examples)
+        return split * bool(self.split_rows) + mixed * bool(self.mixed_rows) + packed * is_packed
 
     def unused(self) -> str:
         return f". Fields that are not used: {json.dumps(self.unused_fields)[1:-1]}" if self.unused_fields else ""
@@ -96,13 +111,15 @@ class Counts:
             f"{split} data: {self.rows} rows, {self.tokens} tokens ({self.trained_tokens} trained), "
             f"{self.cut_rows} cut, {self.dropped_rows} dropped{self.arrangement()}{self.unused()}"
         )
+        for note in self.notes:
+            notice(f"{split} data: {note}")
         for warning in self.warnings():
             logger.warning(f"{split} data: {warning}")
 
-    def _tally(self, counts: dict[str, int], text: str, record: Record) -> None:
+    def _tally(self, counts: dict[str, int], text: str, place: str) -> None:
         if text in counts or len(counts) < _MOST_REMARKS:
             counts[text] = counts.get(text, 0) + 1
-            self.first_places.setdefault(text, record.place)
+            self.first_places.setdefault(text, place)
 
 
 def marked(sample: Sample, tokenizer: Tokenizer | None) -> str:

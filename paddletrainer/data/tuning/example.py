@@ -22,6 +22,10 @@ class Sample(NamedTuple):
         """Build a sample from unshifted targets, which are at the positions of their own tokens."""
         return cls(tokens[:-1], targets[1:])
 
+    def piece(self, start: int, length: int) -> "Sample":
+        """Return some of the tokens. The labels are shifted, so pieces that follow each other lose none."""
+        return Sample(self.input_ids[start : start + length], self.labels[start : start + length])
+
     @property
     def label_count(self) -> int:
         return len(self.labels) - self.labels.count(IGNORED)
@@ -51,6 +55,7 @@ class Example(NamedTuple):
     stop_ids: tuple[int, ...] = ()
     stays_together: bool = True
     remarks: Remarks = Remarks()
+    split_cause: str = "by the chat template"
 
     def parts(self) -> list["Example"]:
         return [self] if self.stays_together else [Example((sample,), len(sample.labels)) for sample in self.samples]

@@ -12,16 +12,36 @@ _POOL = 500
 
 @dataclass(frozen=True)
 class Packing:
-    """Rows of at most `length`, or of one example each if that is None."""
+    """Rows of at most `length`, or of one example each if that is None.
+
+    With `cuts`, every row but the last is full, because a sample that does not fit is continued in the next row.
+    """
 
     length: int | None = None
     greedy: bool = False
+    cuts: bool = False
 
     def rows(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
         parts = (part for example in examples for part in example.parts())
         if self.length is None:
             return ([part] for part in parts)
-        return (_into_emptiest if self.greedy else _in_order)(parts, self.length)
+        return (_filled if self.cuts else _into_emptiest if self.greedy else _in_order)(parts, self.length)
+
+
+def _filled(examples: Iterator[Example], length: int) -> Iterator[list[Example]]:
+    row: list[Example] = []
+    used = 0
+    for sample in (sample for example in examples for sample in example.samples):
+        start = 0
+        while start < len(sample.labels):
+            piece = sample.piece(start, length - used)
+            row.append(Example((piece,), size := len(piece.labels)))
+            start, used = start + size, used + size
+            if used == length:
+                yield row
+                row, used = [], 0
+    if row:
+        yield row
 
 
 def _in_order(examples: Iterator[Example], length: int) -> Iterator[list[Example]]:

@@ -2,19 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
 
 from paddletrainer.data.tuning.counts import Counts
-from paddletrainer.data.tuning.example import IGNORED, Example
+from paddletrainer.data.tuning.example import IGNORED, Example, Sample
 
 _COLUMNS = {"input_ids": 0, "labels": IGNORED, "position_ids": 0}  # Each with what pads it.
 _TOKENS, _OFFSETS, _COUNTS = "tokens.bin", "offsets.bin", "counts.json"
 _CHECKSUMS = "checksums.json"
+# Only a mixture has this file. It holds where each sample starts and ends among the tokens. Offsets then count spans.
+_SPANS = "spans.bin"
 _TOKEN_TYPE, _OFFSET_TYPE = "<i4", "<i8"
 
 
@@ -29,18 +33,24 @@ class MappedRows:
         checksums = json.loads((folder / _CHECKSUMS).read_bytes())
         if verify and checksums != _checksums(folder):
             raise ValueError("its files do not match their checksums")
-        self.digest: str = hashlib.sha256(f"{checksums[_TOKENS]} {checksums[_OFFSETS]}".encode()).hexdigest()
+        content = " ".join(checksums[name] for name in (_TOKENS, _OFFSETS, _SPANS) if name in checksums)
+        self.digest: str = hashlib.sha256(content.encode()).hexdigest()
         self.counts = Counts(**json.loads((folder / _COUNTS).read_bytes()))
         self._offsets = np.memmap(folder / _OFFSETS, _OFFSET_TYPE, "r", shape=self.counts.packed_rows + 1)
         self._tokens = np.memmap(folder / _TOKENS, _TOKEN_TYPE, "r", shape=(self.counts.tokens, len(_COLUMNS)))
+        self._spans = np.memmap(folder / _SPANS, _OFFSET_TYPE, "r").reshape(-1, 2) if _SPANS in checksums else None
 
     def __len__(self) -> int:
         return self.counts.packed_rows
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         index = range(len(self))[index]
-        tokens = self._tokens[self._offsets[index] : self._offsets[index + 1]]
-        return dict(zip(_COLUMNS, np.array(tokens.T, np.int64), strict=True))
+        start, end = self._offsets[index : index + 2]
+        if self._spans is None:
+            return dict(zip(_COLUMNS, np.array(self._tokens[start:end].T, np.int64), strict=True))
+        samples = [self._tokens[first:last] for first, last in self._spans[start:end]]
+        row = dict(zip(_COLUMNS, np.array(np.concatenate(samples).T, np.int64), strict=True))
+        return row | {"position_ids": np.concatenate([np.arange(len(sample)) for sample in samples])}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.folder, False)  # A worker maps the verified files again, and gets no copy of them.
@@ -48,18 +58,64 @@ class MappedRows:
 
 def write_rows(folder: Path, rows: Iterable[list[Example]], counts: Counts) -> None:
     """Write the rows, and then the counts, which the caller may still be filling while it yields rows."""
-    with open(folder / _TOKENS, "wb") as tokens, open(folder / _OFFSETS, "wb") as offsets:
+    with open(folder / _TOKENS, "wb") as tokens:
+        _write_offsets(folder, rows, counts, lambda sample: _write_tokens(tokens, sample))
+    _seal(folder, counts)
+
+
+class StoredExamples:
+    """Writes the tokens of each example once, so that a mixture can repeat it at the cost of 16 bytes."""
+
+    def __init__(self, folder: Path, examples: Iterable[Example]) -> None:
+        self._folder = folder
+        self._token_ends, self._sample_ends = array("q", [0]), array("q", [0])
+        self._sizes, self._stays_together = array("q"), array("b")
+        with open(folder / _TOKENS, "wb") as tokens:
+            for example in examples:
+                for sample in example.samples:
+                    self._token_ends.append(self._token_ends[-1] + _write_tokens(tokens, sample))
+                self._sample_ends.append(len(self._token_ends) - 1)
+                self._sizes.append(example.size)
+                self._stays_together.append(example.stays_together)
+
+    def example(self, number: int) -> Example:
+        """Return an example to be packed. In place of its tokens it has their places in the file, as ranges."""
+        samples = range(self._sample_ends[number], self._sample_ends[number + 1])
+        spans = (cast(list[int], range(self._token_ends[index], self._token_ends[index + 1])) for index in samples)
+        stays_together = bool(self._stays_together[number])
+        return Example(tuple(Sample(span, span) for span in spans), self._sizes[number], stays_together=stays_together)
+
+    def write_rows(self, rows: Iterable[list[Example]], counts: Counts) -> None:
+        """Write rows that are made of the results of `example`."""
+        with open(self._folder / _SPANS, "wb") as spans:
+
+            def write_span(sample: Sample) -> int:
+                spans.write(struct.pack("<2q", sample.labels[0], sample.labels[-1] + 1))
+                return 1
+
+            _write_offsets(self._folder, rows, counts, write_span)
+        _seal(self._folder, counts)
+
+
+def _write_tokens(file: IO[bytes], sample: Sample) -> int:
+    file.write(np.array([*sample, range(len(sample.labels))], _TOKEN_TYPE).T.tobytes())
+    return len(sample.labels)
+
+
+def _write_offsets(folder: Path, rows: Iterable[list[Example]], counts: Counts, write: Callable[[Sample], int]) -> None:
+    """Write where each row ends. `write` stores a sample, and returns how many entries that took."""
+    with open(folder / _OFFSETS, "wb") as offsets:
         end = 0
-        offsets.write(np.array(end, _OFFSET_TYPE).tobytes())
+        offsets.write(struct.pack("<q", end))
         for row in rows:
-            start, samples = end, [sample for example in row for sample in example.samples]
-            for input_ids, labels in samples:
-                tokens.write(np.array([input_ids, labels, range(len(labels))], _TOKEN_TYPE).T.tobytes())
-                end += len(labels)
-            offsets.write(np.array(end, _OFFSET_TYPE).tobytes())
+            samples = [sample for example in row for sample in example.samples]
+            offsets.write(struct.pack("<q", end := end + sum(map(write, samples))))
             counts.packed_rows += 1
-            counts.longest_row = max(counts.longest_row, end - start)
+            counts.longest_row = max(counts.longest_row, sum(len(sample.labels) for sample in samples))
             counts.most_samples = max(counts.most_samples, len(samples))
+
+
+def _seal(folder: Path, counts: Counts) -> None:
     (folder / _COUNTS).write_text(json.dumps(asdict(counts)), encoding="utf-8")
     (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)), encoding="utf-8")
 
@@ -74,7 +130,8 @@ def file_checksum(file: Path) -> str:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    return {name: file_checksum(folder / name) for name in (_TOKENS, _OFFSETS, _COUNTS)}
+    names = _TOKENS, _OFFSETS, _COUNTS, *[_SPANS] * (folder / _SPANS).exists()
+    return {name: file_checksum(folder / name) for name in names}
 
 
 def pad_rows(rows: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:

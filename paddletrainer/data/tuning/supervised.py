@@ -1,7 +1,8 @@
 """Rows for fine-tuning."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from paddletrainer.data.conversations.context import check_size
 from paddletrainer.data.conversations.conversation import as_context, is_empty
 from paddletrainer.data.conversations.pairs import ANSWER_COLUMNS
 from paddletrainer.data.records import Record
+from paddletrainer.data.records.memory import RowsInMemory
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning import tokenized
 from paddletrainer.data.tuning.example import Dropped, Example, Sample, join_replies
@@ -32,12 +34,19 @@ class SupervisedEncoder:
     src_length: int
     autoregressive: bool = False
     encoding: str = "utf-8"
-    _unshifted_files: dict[Path, bool] = field(default_factory=dict, init=False)
+    _: KW_ONLY
+    renames: Mapping[str, str] | None = None
+    #: Make a sample of each reply, also where several could share one.
+    splits_turns: bool = False
+    _unshifted_files: dict[Path | RowsInMemory, bool] = field(default_factory=dict, init=False)
 
-    columns = (*COLUMNS, *tokenized.COLUMNS)
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*COLUMNS, *tokenized.COLUMNS, *["text"] * self.autoregressive)
 
     def settings(self) -> list[Any]:
-        return ["supervised", self.vocabulary_size, self.max_length, self.src_length, self.autoregressive]
+        lengths = self.max_length, self.src_length
+        return ["supervised", self.vocabulary_size, *lengths, self.autoregressive, self.splits_turns]
 
     def check(self, record: Record) -> Remarks:
         if has(record, "input_ids"):
@@ -57,7 +66,9 @@ class SupervisedEncoder:
         is_unshifted = tokenized.is_unshifted(row)
         if is_unshifted is None:
             if record.file not in self._unshifted_files:
-                self._unshifted_files[record.file] = tokenized.is_file_unshifted(record.file, self.encoding)
+                self._unshifted_files[record.file] = tokenized.is_file_unshifted(
+                    record.file, self.encoding, self.renames
+                )
             is_unshifted = self._unshifted_files[record.file]
         uncut = Sample.shifted(row.input_ids, row.labels) if is_unshifted else row
         sample = Sample(uncut.input_ids[: self.max_length], uncut.labels[: self.max_length])
@@ -101,7 +112,8 @@ class SupervisedEncoder:
         replies, is_cut = self._fit(conversation)
         # An answer that is cut gets no end marker, which would teach the model to stop in mid-sentence.
         kept = [reply._replace(end=min(reply.end, self.max_length)) for reply in replies]
-        samples = tuple(sample for sample in join_replies(kept) if sample.label_count)
+        groups = [[reply] for reply in kept] if self.splits_turns else [kept]
+        samples = tuple(sample for group in groups for sample in join_replies(group) if sample.label_count)
         if not samples:
             return Dropped(
                 f"the row is longer than max_length ({self.max_length}), and its prompt cannot be cut to src_length "
@@ -112,7 +124,8 @@ class SupervisedEncoder:
         stop_ids = tuple({reply.last_token for reply in replies if is_stop(reply.last_token)})
         is_cut = is_cut or any(reply.end > self.max_length for reply in replies)
         size = sum(len(sample.labels) for sample in samples)
-        return Example(samples, size, is_cut, stop_ids=stop_ids, stays_together=False)
+        example = Example(samples, size, is_cut, stop_ids=stop_ids, stays_together=False)
+        return example._replace(split_cause="by split_multi_turn") if self.splits_turns else example
 
     def _fit(self, original: Conversation) -> tuple[list[Reply], bool]:
         """Return the trained replies whose prompts leave room in `max_length`, and whether anything was cut."""

@@ -1,10 +1,12 @@
 """Rows that are already tokenized, with labels in either convention."""
 
 import reprlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from paddletrainer.data.conversations import Remarks, RowReader, has
 from paddletrainer.data.records import Record, read_records
+from paddletrainer.data.records.memory import RowsInMemory
 from paddletrainer.data.tuning.example import IGNORED, Sample
 
 COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids")
@@ -48,13 +50,13 @@ def is_unshifted(row: Sample) -> bool | None:
     return None if labels_are(row.input_ids[1:]) else True
 
 
-def is_file_unshifted(file: Path, encoding: str) -> bool:
+def is_file_unshifted(file: Path | RowsInMemory, encoding: str, renames: Mapping[str, str] | None) -> bool:
     """Return the convention of the file's first row that shows one.
 
     If none does, every label in the file repeats its own id, which shifted labels do only by chance.
     """
-    records = (record for record in read_records([file], COLUMNS, encoding) if has(record, "input_ids"))
-    verdicts = (is_unshifted(read_tokens(record)) for record in records)
+    records = read_records([file], COLUMNS, encoding, renames=renames)
+    verdicts = (is_unshifted(read_tokens(record)) for record in records if has(record, "input_ids"))
     return next((verdict for verdict in verdicts if verdict is not None), True)
 
 

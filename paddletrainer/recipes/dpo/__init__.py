@@ -1,11 +1,9 @@
 """Direct preference optimization and its relatives, of all weights or of LoRA adapters."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddletrainer.checkpoint.record import LOSS, RecordPart
-from paddletrainer.data.records import data_files
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.preference import PreferenceEncoder
 from paddletrainer.errors import UserError
@@ -43,9 +41,6 @@ class DPO(TuningRecipe):
 
     def used_splits(self) -> list[str]:
         return [split for split in super().used_splits() if split != "test"]  # The arguments refuse do_predict.
-
-    def files(self, split: str) -> list[Path]:
-        return data_files(getattr(self.data, f"{split}_dataset_path"), f"{split}_dataset_path")
 
     def encoder(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> PreferenceEncoder:
         if tokenizer is None:

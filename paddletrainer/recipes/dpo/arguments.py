@@ -1,7 +1,7 @@
 """The settings of preference training."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from paddletrainer.arguments import Settings, inert, refused, setting
 from paddletrainer.recipes.arguments import RowArguments, TuningArguments
@@ -9,18 +9,28 @@ from paddletrainer.recipes.arguments import RowArguments, TuningArguments
 LOSS_TYPES = ("sigmoid", "hinge", "ipo", "dpop", "kto_pair", "sppo_hard", "nca_pair", "simpo", "or", "orpo")
 _WITHOUT_REFERENCE = ("simpo", "or", "orpo")
 _REFERENCE_IS_OPTIONAL = ("sigmoid", "hinge", "ipo")
+_USUAL_TRAIN, _USUAL_DEV = "./data/train.jsonl", "./data/dev.jsonl"
 
 
 @dataclass
 class PreferenceDataArguments(RowArguments):
     """Data."""
 
-    train_dataset_path: str = setting("./data/train.jsonl", "The file or folder of training pairs.")
-    dev_dataset_path: str = setting("./data/dev.jsonl", "The file or folder of evaluation pairs.")
+    train_dataset_path: str = setting(_USUAL_TRAIN, "The file or folder of training pairs.")
+    dev_dataset_path: str = setting(_USUAL_DEV, "The file or folder of evaluation pairs.")
     max_seq_len: int = setting(4096, "The most tokens of a prompt with both answers, and of a packed row.", at_least=3)
     max_prompt_len: int = setting(2048, "The tokens that a prompt keeps if its pair is too long.", at_least=1)
     zero_padding: bool = True
     flash_mask: bool = inert(False, "Packed rows never need a dense mask.")
+    _: KW_ONLY
+    dataset_name_or_path: str | None = setting(None, "A folder with train.json and dev.json, a file, or a hub name.")
+
+    def fill_in(self) -> None:
+        super().fill_in()
+        if self.dataset_name_or_path and self.train_dataset_path == _USUAL_TRAIN:
+            self.train_dataset_path = ""
+        if (self.dataset_name_or_path or self.dev_share) and self.dev_dataset_path == _USUAL_DEV:
+            self.dev_dataset_path = ""
 
 
 @dataclass

@@ -1,13 +1,10 @@
 """Supervised fine-tuning, of all weights or of LoRA adapters."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from paddletrainer.data.records import data_files, split_files
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.rows import MappedRows
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
-from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
 from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
 from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
@@ -32,18 +29,17 @@ class Finetune(TuningRecipe):
     length_setting = "max_length"
     metrics = ("loss", "ppl", "accuracy")
 
-    def files(self, split: str) -> list[Path]:
-        data, field = self.settings(FinetuneDataArguments), f"{split}_dataset_path"
-        if path := getattr(data, field):
-            return data_files(path, field)
-        if not data.dataset_name_or_path:
-            raise UserError(f"The run needs {split} data. Set {field} or dataset_name_or_path.")
-        return split_files(data.dataset_name_or_path, split, "dataset_name_or_path")
-
     def encoder(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> SupervisedEncoder:
         data, limit = self.settings(FinetuneDataArguments), self.length_limit(config)
         return SupervisedEncoder(
-            tokenizer, config.vocab_size, limit, data.src_length, data.autoregressive, data.data_encoding
+            tokenizer,
+            config.vocab_size,
+            limit,
+            data.src_length,
+            data.autoregressive,
+            data.data_encoding,
+            renames=data.rename_columns,
+            splits_turns=data.split_multi_turn,
         )
 
     def load_model(self) -> "CausalLM":

@@ -1,7 +1,6 @@
 """The settings of fine-tuning."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from paddletrainer.arguments import Settings, inert, refused, setting
@@ -15,7 +14,7 @@ _FOR_SFT_TRAINER = "For PaddleNLP's SFTTrainer, and unused by its script."
 class FinetuneDataArguments(RowArguments):
     """Data."""
 
-    dataset_name_or_path: str | None = setting(None, "A folder with train.json and dev.json, or a file to train on.")
+    dataset_name_or_path: str | None = setting(None, "A folder with train.json and dev.json, a file, or a hub name.")
     train_dataset_path: str | None = setting(None, "The training file or folder, in place of the data set's.")
     dev_dataset_path: str | None = setting(None, "The evaluation file or folder, in place of the data set's.")
     test_dataset_path: str | None = setting(None, "The file or folder for do_predict, in place of the data set's.")
@@ -26,16 +25,12 @@ class FinetuneDataArguments(RowArguments):
     pad_to_multiple_of: int | None = inert(None, _PADDING_IS_FREE)
     pad_to_max_length: bool = inert(False, _PADDING_IS_FREE)
     task_name: str | None = inert(None, "Unused in PaddleNLP too.")
+    _: KW_ONLY
+    split_multi_turn: bool = setting(False, "Make a sample of each reply of a conversation, with all that precedes it.")
 
     def fill_in(self) -> None:
         super().fill_in()
         self.zero_padding = self.zero_padding or self.flash_mask
-
-    def find_problems(self) -> Iterator[str]:
-        yield from super().find_problems()
-        paths = self.train_dataset_path, self.dev_dataset_path, self.test_dataset_path
-        if not (self.dataset_name_or_path or any(paths)):
-            yield "dataset_name_or_path is required. Name the folder that holds train.json and dev.json."
 
 
 @dataclass
@@ -46,7 +41,6 @@ class FinetuneArguments(TuningArguments):
     decay_steps: int = setting(0, "If positive, the update at which the schedule reaches its end.", at_least=0)
     dataset_text_field: str = inert("text", _FOR_SFT_TRAINER)
     max_seq_length: int = inert(2048, "The limit is max_length.")
-    dataset_num_proc: int | None = inert(None, _FOR_SFT_TRAINER)
     dataset_batch_size: int = inert(1000, _FOR_SFT_TRAINER)
     dataset_kwargs: dict[str, Any] | None = inert(None, _FOR_SFT_TRAINER)
     eval_packing: bool | None = inert(None, "zero_padding packs the evaluation data too.")

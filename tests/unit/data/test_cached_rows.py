@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddletrainer.data.tuning.cache import Source, cached_rows
+from paddletrainer.data.records.data_sets import DataSet
+from paddletrainer.data.tuning.cache import cached_rows
 from paddletrainer.data.tuning.example import Example
 from paddletrainer.data.tuning.packing import Packing
 from paddletrainer.data.tuning.rows import pad_rows
+from paddletrainer.data.tuning.selection import Selection
+from paddletrainer.data.tuning.source import Source
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.errors import UserError
 from tests.toy_text import EOS, TEMPLATE, toy_tokenizer, write_rows
@@ -21,7 +24,8 @@ ROWS = [{"src": "Q", "tgt": "0"}, {"src": "Q", "tgt": "012"}]
 def prepare(folder, rows=None, max_length=8, template=None, packed=None, vocabulary=128):
     file = write_rows(folder / "train.json", rows) if rows is not None else folder / "train.json"
     encoder = SupervisedEncoder(toy_tokenizer(template), vocabulary, max_length, 1024)
-    return cached_rows(Source([file], "utf-8", encoder, Packing(packed), vocabulary), folder / "cache")
+    selection = Selection([DataSet("train", [file])])
+    return cached_rows(Source(selection, encoder, Packing(packed), vocabulary), folder / "cache")
 
 
 def test_padding_is_masked_by_position(tmp_path):

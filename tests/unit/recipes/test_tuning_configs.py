@@ -42,7 +42,7 @@ def test_an_example_fits_its_machine(config, monkeypatch):
     with planning(processes):
         job = recipe(recipe.parse([str(config)]))
     assert job.args.layout.processes == processes
-    assert processes == 8 or (job.files("train") and job.files("dev"))
+    assert processes == 8 or (job.chooser.choose("train") and job.chooser.choose("dev"))
 
 
 @pytest.mark.slow
