@@ -114,7 +114,7 @@ def _examine_tuning(job: Job, recipe: TuningRecipe, missing: Collection[str]) ->
     tokenizer: Tokenizer | None = rough
     if "model_name_or_path" not in missing:
         with job.attempt():
-            job.config = recipe.start.read_config()
+            job.config = recipe.read_config()
             tokenizer = _tokenizer(job, recipe, rough)
     job.is_estimated = tokenizer is rough
     _check_run(job, recipe)
@@ -152,9 +152,10 @@ def _tokenizer(job: Job, recipe: Recipe, rough: Tokenizer) -> Tokenizer | None:
 
 def _add_survey(job: Job, split: str, found: Survey) -> None:
     job.data.append(f"{split}: {found}")
+    job.data += [f"{split}: {note}" for note in found.counts.notes]
     job.warnings += [f"{split} data: {warning}" for warning in found.counts.warnings()]
     if split == "train":
-        job.rows_per_epoch, job.is_estimated = found.batch_rows, job.is_estimated or found.unmeasured > 0
+        job.rows_per_epoch, job.is_estimated = found.batch_rows, job.is_estimated or found.is_estimated
         if not found.unmeasured or found.counts.longest_row >= job.length:
             job.length = found.counts.longest_row
         else:

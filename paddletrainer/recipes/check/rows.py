@@ -8,9 +8,9 @@ import tokenizers
 from paddletrainer.data.conversations import Remarks
 from paddletrainer.data.records import Record
 from paddletrainer.data.tokenizer import Tokenizer
-from paddletrainer.data.tuning.cache import Source
 from paddletrainer.data.tuning.counts import Counts
 from paddletrainer.data.tuning.example import Dropped, Encoder, Example
+from paddletrainer.data.tuning.source import Source
 
 TOKENIZED_AT_MOST = 1_000_000
 _SKIPPED = Dropped("it was not tokenized")
@@ -22,11 +22,19 @@ class Survey:
 
     counts: Counts
     unmeasured: int
+    #: How many times as many rows an epoch has, because the data sets are mixed by weight.
+    mixing: float = 1.0
 
     @property
     def batch_rows(self) -> int:
         """The number of rows after packing, assuming that the other rows are like the measured ones."""
-        return round(self.counts.packed_rows * (1 + self.unmeasured / self.counts.rows))
+        return round(self.counts.packed_rows * (1 + self.unmeasured / self.counts.rows) * self.mixing)
+
+    @property
+    def is_estimated(self) -> bool:
+        return self.unmeasured > 0 or (
+            self.mixing != 1 and self.counts.packed_rows != sum(self.counts.kept_by_data_set)
+        )
 
     def __str__(self) -> str:
         counts = self.counts
@@ -41,12 +49,17 @@ class Survey:
 def survey(source: Source) -> Survey:
     """Read every row as a run would, and tokenize the first. Problems are raised together."""
     counts = Counts()
-    for row in source.packing.rows(replace(source, encoder=_LimitedEncoder(source.encoder)).examples(counts)):
+    limited = replace(source, encoder=_LimitedEncoder(source.encoder), workers=1)
+    for row in source.packing.rows(limited.examples(counts)):
         counts.packed_rows += 1
         counts.longest_row = max(counts.longest_row, sum(map(_tokens, row)))
     unmeasured = counts.dropped.pop(_SKIPPED.reason, 0)
     counts.rows -= unmeasured
-    return Survey(counts, unmeasured)
+    if source.mixture is None:
+        return Survey(counts, unmeasured)
+    sizes = counts.read_by_data_set if unmeasured else counts.kept_by_data_set
+    counts.notes += source.mixture.describe(source.names, sizes)
+    return Survey(counts, unmeasured, sum(source.mixture.draws(source.names, sizes)) / sum(sizes))
 
 
 def rough_tokenizer() -> Tokenizer:
