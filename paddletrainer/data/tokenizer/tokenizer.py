@@ -29,6 +29,9 @@ _NO_LIMIT = 10**20  # transformers stores a number above this for a tokenizer wi
 class Tokenizer:
     """Text to token ids and back. `settings` are those of `tokenizer_config.json`, such as `eos_token`."""
 
+    #: If false, replies are trained without their reasoning, after prompts that turn it off. It is not saved.
+    trains_reasoning = True
+
     def __init__(self, backend: tokenizers.Tokenizer, **settings: Any) -> None:
         backend.no_padding()
         backend.no_truncation()
@@ -262,6 +265,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Return a digest that changes whenever the ids of some text could change."""
         everything = [tokenizers.__version__, self.backend.to_str(), self._current_settings()]
+        everything += [] if self.trains_reasoning else ["without reasoning"]
         return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:

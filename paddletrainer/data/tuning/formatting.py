@@ -108,6 +108,8 @@ class TemplateFormat:
     def prepare(self, conversation: Conversation, row: RowReader) -> Conversation:
         """Check that the template writes all of the conversation, and return it ready to be formatted."""
         conversation = replace(conversation, messages=[self._without_end(each) for each in conversation.messages])
+        if not self._tokenizer.trains_reasoning:
+            conversation = self._reasoning.turn_off(conversation, row)
         if not self.endings.stop_token:
             row.warn(_NO_STOP_TOKEN)
         row.warn(*self._omissions.run(conversation.messages, conversation.variables))

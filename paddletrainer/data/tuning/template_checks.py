@@ -14,6 +14,9 @@ _REASONING_TURNED_ON = (
     "the replies have reasoning, which the chat template turns off by default. They are trained with "
     "enable_thinking set to true, so set that at inference too."
 )
+_REASONING_REMOVED = (
+    "a reply's reasoning is left out, because the name of template ends in _nothink. To train it, remove that ending."
+)
 _EMPTY_REASONING = (
     "a reply has no reasoning, but the chat template's prompt opens a <think> block. "
     "The reply is trained to close the block at once."
@@ -54,6 +57,19 @@ class ReasoningSwitch:
         if tags.strip() == reasoning.OPEN and not all(has_reasoning):
             row.warn(_EMPTY_REASONING)
         return conversation
+
+    def turn_off(self, conversation: Conversation, row: RowReader) -> Conversation:
+        """Remove all reasoning, and set the switches that the template reads. A row's own switch has the last word."""
+        if any(conversation.variables.get(switch) for switch in reasoning.SWITCHES):
+            return conversation
+        messages = list(conversation.messages)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                if reasoning.has_reasoning(message):
+                    row.warn(_REASONING_REMOVED)
+                messages[index] = reasoning.without_reasoning(message)
+        switches = {switch: False for switch in reasoning.SWITCHES if switch in self._dialect.template.source}
+        return replace(conversation, messages=messages, variables=switches | conversation.variables)
 
     def _probe_prompt(self, variables: dict[str, Any]) -> str:
         """Return the prompt for a probe request, which shows whether these variables leave reasoning on."""
