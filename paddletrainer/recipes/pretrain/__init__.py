@@ -1,17 +1,23 @@
-"""Pretraining on token files, from random weights or from a model's."""
+"""Pretraining on token files, from random weights or from a model's. A config with rows of text goes to `text.py`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from paddletrainer.arguments import files
 from paddletrainer.checkpoint.record import EVAL_DATA, TRAIN_DATA, RecordPart
 from paddletrainer.data.pretraining.corpus import PARTS, Corpus
 from paddletrainer.data.tokenizer import Tokenizer
-from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
 from paddletrainer.monitoring.messages import notice
-from paddletrainer.recipes.pretrain.arguments import PretrainArguments, PretrainModelArguments, TokenDataArguments
+from paddletrainer.recipes.arguments import LoRAArguments
+from paddletrainer.recipes.pretrain import sizing
+from paddletrainer.recipes.pretrain.arguments import (
+    PretrainArguments,
+    PretrainModelArguments,
+    TextDataArguments,
+    TokenDataArguments,
+)
+from paddletrainer.recipes.pretrain.text import TextPretrain
 from paddletrainer.recipes.recipe import Recipe
 from paddletrainer.recipes.record import data_settings, digest
 
@@ -19,14 +25,25 @@ if TYPE_CHECKING:
     from paddletrainer.models.causal_lm import CausalLM
     from paddletrainer.trainer import Trainer
 
-_VOCABULARY_MULTIPLE = 128
+_TEXT_KEYS = {
+    "dataset_name_or_path",
+    "train_dataset_path",
+    "dev_dataset_path",
+    "eval_dataset_path",
+    "test_dataset_path",
+}
 
 
 class Pretrain(Recipe):
     name = "pretrain"
-    arguments = (PretrainModelArguments, TokenDataArguments, PretrainArguments)
+    arguments = (PretrainModelArguments, LoRAArguments, TokenDataArguments, PretrainArguments)
     length_setting = "max_seq_length"
     metrics = ("loss", "ppl")
+
+    def __new__(cls, parsed: Sequence[Any]) -> Any:
+        """Return the recipe for text, if that is what `parse` has found."""
+        is_text = any(isinstance(group, TextDataArguments) for group in parsed)
+        return TextPretrain(parsed) if is_text else super().__new__(cls)
 
     def __init__(self, parsed: Sequence[Any]) -> None:
         super().__init__(parsed)
@@ -35,7 +52,8 @@ class Pretrain(Recipe):
 
     @classmethod
     def parse(cls, argv: list[str], prog: str = "paddletrainer") -> Sequence[Any]:
-        return super().parse(_with_models_tokenizer(argv), prog)
+        argv = _with_models_tokenizer(argv)
+        return TextPretrain.parse(argv, prog) if _names_text(argv) else super().parse(argv, prog)
 
     def prepare(self) -> None:
         config, self.tokenizer = self.read_config(), self.start.read_tokenizer()
@@ -64,32 +82,22 @@ class Pretrain(Recipe):
         return parts
 
     def read_config(self) -> DecoderConfig:
-        layers = self.model.num_hidden_layers
-        return self.start.read_config(**{"num_hidden_layers": layers} if layers else {})
+        return sizing.read_config(self.start, self.model)
 
     def fit(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> DecoderConfig:
-        """Enlarge a model that starts from random weights, so that it fits the tokenizer and the rows."""
-        model, length = self.model, self.data.max_seq_length
-        if model.continue_training:
-            if config.rope is None and length > config.max_position_embeddings:
-                raise UserError(
-                    f"max_seq_length is {length}, but the model has learned "
-                    f"{config.max_position_embeddings} positions. Lower it, or set continue_training to false."
-                )
-            return config
-        changes: dict[str, Any] = {"max_position_embeddings": max(config.max_position_embeddings, length)}
-        if tokenizer:
-            rounded = -(-len(tokenizer) // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
-            changes["vocab_size"] = max(config.vocab_size, rounded)
-        if tokenizer and model.tokenizer_name_or_path not in (None, "", model.model_name_or_path):
-            changes |= {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
-            changes["pad_token_id"], config = None, replace(config, generation={})
-        return config.replace(**changes)
+        return sizing.fit(config, tokenizer, self.model, self.data.max_seq_length)
 
     def open_corpus(self, vocabulary_size: int) -> Corpus:
         flags = self.args.do_train, self.args.do_eval, self.args.do_predict
         needed = [part for part, is_needed in zip(PARTS, flags, strict=True) if is_needed]
         return Corpus(self.data.input_dir, self.data.split, needed, self.data.max_seq_length, vocabulary_size)
+
+
+def _names_text(argv: list[str]) -> bool:
+    """Return whether the flags or the config file name rows of text."""
+    stored = files.read_config(argv[0]) if argv and not argv[0].startswith("-") else {}
+    flags = {word.partition("=")[0].removeprefix("--") for word in argv if word.startswith("--")}
+    return not _TEXT_KEYS.isdisjoint(flags | {key for key, value in stored.items() if value})
 
 
 def _with_models_tokenizer(argv: list[str]) -> list[str]:
@@ -112,4 +120,5 @@ def _digest_of(corpus: Corpus, part: str) -> str:
     return digest([sources, corpus.length])
 
 
-ARGUMENTS, main = Pretrain.arguments, Pretrain.main
+# Scripts unpack these three.
+ARGUMENTS, main = (PretrainModelArguments, TokenDataArguments, PretrainArguments), Pretrain.main

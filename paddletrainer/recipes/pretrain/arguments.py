@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass
 from paddletrainer.arguments import IntervalStrategy, Settings, inert, refused, setting
 from paddletrainer.data.pretraining.samples import parse_split
 from paddletrainer.errors import UserError
-from paddletrainer.recipes.arguments import RecipeArguments, TrainedModelArguments
+from paddletrainer.recipes.arguments import RecipeArguments, RowArguments, TrainedModelArguments, TuningArguments
 
 _NO_CACHE = "The sample index is built at every start, and never stored."
 _USUAL_FLOOR = 1e-5
@@ -24,7 +24,11 @@ class PretrainModelArguments(TrainedModelArguments):
 class TokenDataArguments(Settings):
     """Data."""
 
-    input_dir: str = setting(MISSING, "A folder of token files, one prefix, or a mixture: '0.7 data/a 0.3 data/b'.")
+    input_dir: str = setting(
+        MISSING,
+        "A folder of token files, one prefix, or a mixture: '0.7 data/a 0.3 data/b'."
+        " For rows of text, set train_dataset_path in its place: pretrain_text lists its settings.",
+    )
     split: str = setting("949,50,1", "The relative sizes of each file's training, validation and test parts.")
     max_seq_length: int = setting(1024, "The tokens in a row.", at_least=1)
     data_impl: str = refused(
@@ -82,3 +86,45 @@ class PretrainArguments(RecipeArguments):
             yield f"min_lr is {self.min_lr}, and min_learning_rate is {self.min_learning_rate}. Keep one."
         if self.eval_iters == 0:
             yield "eval_iters is 0. Make it positive, or -1 for the whole part."
+
+
+@dataclass
+class TextModelArguments(PretrainModelArguments):
+    """Model."""
+
+    continue_training: bool = True
+
+
+@dataclass
+class TextDataArguments(RowArguments):
+    """Data."""
+
+    dataset_name_or_path: str | None = setting(None, "A folder with train.json and dev.json, a file, or a hub name.")
+    train_dataset_path: str | None = setting(None, "The text to train on: files, folders or hub names.")
+    dev_dataset_path: str | None = setting(None, "The text to evaluate.")
+    test_dataset_path: str | None = setting(None, "The text for do_predict.")
+    max_seq_length: int = setting(1024, "The most tokens in a row. A longer document goes on in the next.", at_least=1)
+    zero_padding: bool = True
+    truncate_packing: bool = setting(True, "Fill each packed row. Its last document goes on in the next row.")
+    chat_template: str | None = setting(None, "A template to save with the tokenizer. Text is trained without it.")
+    input_dir: str | None = refused(
+        None, "Token files.", cure="Rows of text are named too. Keep either the token files or the rows."
+    )
+    split: str | None = refused(None, "Divides token files.", cure="To hold out some rows of text, set dev_share.")
+
+
+@dataclass
+class TextArguments(TuningArguments):
+    """Recipe."""
+
+    min_learning_rate: float | None = setting(None, "The same as min_lr.", at_least=0)
+    decay_steps: int = setting(0, "If positive, the update at which the schedule reaches its end.", at_least=0)
+
+    def fill_in(self) -> None:
+        self.min_lr = self.min_lr or self.min_learning_rate or 0.0
+        super().fill_in()
+
+    def find_problems(self) -> Iterator[str]:
+        yield from super().find_problems()
+        if self.min_learning_rate not in (None, self.min_lr):
+            yield f"min_lr is {self.min_lr}, and min_learning_rate is {self.min_learning_rate}. Keep one."
