@@ -1,0 +1,80 @@
+"""Training a reward model on the pairs of DPO, whole or with LoRA adapters."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from paddletrainer.checkpoint.record import LOSS, RecordPart
+from paddletrainer.data.tokenizer import Tokenizer
+from paddletrainer.data.tuning.reward import RewardEncoder
+from paddletrainer.errors import UserError
+from paddletrainer.models import DecoderConfig
+from paddletrainer.monitoring.messages import notice
+from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
+from paddletrainer.recipes.dpo.arguments import PreferenceDataArguments
+from paddletrainer.recipes.reward.arguments import RewardArguments, RewardLossArguments
+from paddletrainer.recipes.tuning import TuningRecipe
+
+if TYPE_CHECKING:
+    from paddletrainer.trainer import Trainer
+
+
+class Reward(TuningRecipe):
+    name = "reward"
+    arguments = (ModelArguments, LoRAArguments, PreferenceDataArguments, RewardLossArguments, RewardArguments)
+    length_setting = "max_seq_len"
+    length_factor = 2  # A row holds the prompt twice.
+    metrics = ("loss", "accuracy", "margin", "rewards/chosen", "rewards/rejected")
+    has_pairs = True
+
+    def __init__(self, parsed: Sequence[Any]) -> None:
+        super().__init__(parsed)
+        self.data, self.loss = self.settings(PreferenceDataArguments), self.settings(RewardLossArguments)
+        self.start.with_head = self._with_reward_head
+
+    def used_splits(self) -> list[str]:
+        return [split for split in super().used_splits() if split != "test"]  # The arguments refuse do_predict.
+
+    def encoder(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> RewardEncoder:
+        if tokenizer is None:
+            raise UserError(f"{config.name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
+        return RewardEncoder(tokenizer, self.length_limit(config), self.data.max_prompt_len)
+
+    def load_model(self) -> Any:
+        model = super().load_model()
+        model.disable_dropout()
+        model.config = self._with_pad_token(model.config)
+        return model
+
+    def build_trainer(self, model: Any) -> "Trainer":
+        from paddletrainer.recipes.reward.trainer import RewardTrainer
+
+        return RewardTrainer(model, self)
+
+    def record_parts(self, trainer: "Trainer") -> dict[str, RecordPart]:
+        return super().record_parts(trainer) | {LOSS: RecordPart(self.loss.to_dict())}
+
+    def _with_reward_head(self, config: DecoderConfig) -> DecoderConfig:
+        if config.classifier and config.num_labels == 1:
+            return config
+        if self.start.is_object:
+            found = f"a classifier with {config.num_labels} labels" if config.classifier else "a language model"
+            raise UserError(
+                f"The model is {found}, but a reward model has one score. Give its name, or load it with "
+                "AutoModelForSequenceClassification.from_pretrained(name, num_labels=1)."
+            )
+        return config.as_classifier(num_labels=1)
+
+    def _with_pad_token(self, config: DecoderConfig) -> DecoderConfig:
+        """Make the model and the tokenizer agree, because transformers finds the end of a padded text by this id."""
+        tokenizer = self.tokenizer
+        assert tokenizer is not None, "The encoder needs one."
+        if tokenizer.pad_token_id is None and tokenizer.eos_token:
+            notice(f"The tokenizer has no pad token, so its EOS, {tokenizer.eos_token}, is saved as that.")
+            tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token})
+        if tokenizer.pad_token_id in (None, config.pad_token_id):
+            return config
+        if config.pad_token_id is not None:
+            notice(
+                f"The model's pad_token_id, {config.pad_token_id}, becomes the tokenizer's, {tokenizer.pad_token_id}."
+            )
+        return config.replace(pad_token_id=tokenizer.pad_token_id)

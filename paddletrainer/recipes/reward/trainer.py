@@ -1,0 +1,36 @@
+"""The Trainer for reward models."""
+
+from typing import Any
+
+import paddle
+
+from paddletrainer.engine.loss_parts import report_loss_parts
+from paddletrainer.recipes.reward import Reward
+from paddletrainer.recipes.reward.config import RewardConfig
+from paddletrainer.recipes.reward.loss import RewardLoss, pad_reward_pairs
+from paddletrainer.recipes.tuning_trainer import TuningTrainer
+
+_MODEL_INPUTS = ("input_ids", "position_ids", "attention_mask")
+
+
+class RewardTrainer(TuningTrainer):
+    """Trains a classifier with one label to score chosen answers above rejected ones. `paddletrainer reward` runs it.
+
+    It takes the parameters of `SFTTrainer`, with a `RewardConfig`. `predict` and `compute_metrics` get the rewards as
+    [pairs, 2], with the chosen answer first. So the labels, which index the better answer, are all 0.
+    """
+
+    recipe_class, config_class = Reward, RewardConfig
+    _collate = staticmethod(pad_reward_pairs)
+
+    def compute_loss(self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False) -> Any:
+        scores = model(**{name: inputs[name] for name in _MODEL_INPUTS}, per_sample=True)
+        with paddle.amp.auto_cast(enable=False):
+            loss = self.criterion(rewards := scores.logits.reshape([-1, 2]))
+            if hasattr(scores, "sample_balance_losses"):  # All answers weigh the same, as all pairs do.
+                report_loss_parts({"balance_loss": (balance_loss := scores.sample_balance_losses.mean())})
+                loss = loss + self.model.balance_loss_coef * balance_loss if self.model.training else loss
+        return (loss, rewards) if return_outputs else loss
+
+    def _criterion(self) -> RewardLoss:
+        return RewardLoss(self.recipe.loss)
