@@ -16,6 +16,7 @@ _WITHOUT_PADDLE = {
     "errors": "NonFiniteError UserError",
     "recipes.dpo.config": "DPOConfig",
     "recipes.finetune.config": "SFTConfig",
+    "recipes.reward.config": "RewardConfig",
     "state": "EvalPrediction PredictionOutput TrainerControl TrainerState TrainOutput",
     "monitoring.timers": "Timers disable_timers get_timers set_timers",
 }
@@ -35,6 +36,7 @@ _WITH_PADDLE = {
     "optimization.schedules": "get_scheduler",
     "recipes.dpo.trainer": "DPOTrainer",
     "recipes.finetune.trainer": "SFTTrainer",
+    "recipes.reward.trainer": "RewardTrainer",
     "trainer": "Trainer",
 }
 _HOMES = {name: module for module, names in (_WITHOUT_PADDLE | _WITH_PADDLE).items() for name in names.split()}

@@ -38,6 +38,8 @@ from paddletrainer.recipes.dpo.config import DPOConfig as DPOConfig
 from paddletrainer.recipes.dpo.trainer import DPOTrainer as DPOTrainer
 from paddletrainer.recipes.finetune.config import SFTConfig as SFTConfig
 from paddletrainer.recipes.finetune.trainer import SFTTrainer as SFTTrainer
+from paddletrainer.recipes.reward.config import RewardConfig as RewardConfig
+from paddletrainer.recipes.reward.trainer import RewardTrainer as RewardTrainer
 from paddletrainer.state import EvalPrediction as EvalPrediction
 from paddletrainer.state import PredictionOutput as PredictionOutput
 from paddletrainer.state import TrainerControl as TrainerControl

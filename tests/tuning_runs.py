@@ -30,7 +30,7 @@ def workspace(folder, family="llama", template=None):
 
 def paths(recipe, folder, output="out"):
     places = {"model_name_or_path": "model", "output_dir": output, "data_cache": "cache"}
-    if recipe == "dpo":
+    if recipe in ("dpo", "reward"):
         places |= {"train_dataset_path": "pairs/train.jsonl", "dev_dataset_path": "pairs/dev.jsonl"}
     else:
         places |= {"dataset_name_or_path": "rows"}

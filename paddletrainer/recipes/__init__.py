@@ -6,4 +6,5 @@ CATALOG = {
     "pretrain": ("paddletrainer.recipes.pretrain:Pretrain", "pretrain a language model on token files or on text"),
     "pretrain_text": ("paddletrainer.recipes.pretrain.text:TextPretrain", "continue pretraining on rows of text"),
     "dpo": ("paddletrainer.recipes.dpo:DPO", "train a language model on pairs of preferred and rejected answers"),
+    "reward": ("paddletrainer.recipes.reward:Reward", "train a reward model on the same pairs as dpo"),
 }

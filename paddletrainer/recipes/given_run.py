@@ -62,10 +62,10 @@ def build_recipe(
     if isinstance(model, DecoderModel):
         _check_same_adapter(model, lora)
         source.model_name_or_path = model.config.name_or_path
-        recipe.start = GivenModel(*parts, model)
+        recipe.start = GivenModel(*parts, model, with_head=recipe.start.with_head)
     else:
         source.model_name_or_path = _name_of(model, source.model_name_or_path)
-        recipe.start = GivenTokenizer(*parts)
+        recipe.start = GivenTokenizer(*parts, with_head=recipe.start.with_head)
     _use_rows(recipe, rows)
     return recipe
 

@@ -30,7 +30,7 @@ def attach_record(trainer: "Trainer", start: StartingModel, parts: dict[str, Rec
     from paddletrainer.checkpoint.agreement import together
 
     # A loss with a record of its own, such as DPO's, may depend on the starting model for the whole run.
-    args, output, needs_start = trainer.args, start.output, LOSS in parts
+    args, output, needs_start = trainer.args, start.output, LOSS in parts and not trainer.model.config.classifier
     model, adapter = _model(trainer.model, start, needs_start), _adapter(trainer.model, start, needs_start)
     known = RunRecord({MODEL: model, ADAPTER: adapter} | parts)
     record = trainer.loop_internals.describe_run(known)

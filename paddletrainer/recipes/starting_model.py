@@ -1,8 +1,8 @@
 """The model that a command starts from. Only `StartingModel.load` needs Paddle."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,6 +42,8 @@ class NamedModel:
 
     source: ModelArguments
     lora: LoRAArguments
+    #: Gives the config the head that the command needs, or refuses it.
+    with_head: Callable[[DecoderConfig], DecoderConfig] = field(default=DecoderConfig.as_language_model, kw_only=True)
 
     @cached_property
     def origin(self) -> Origin:
@@ -55,7 +57,7 @@ class NamedModel:
     def read_config(self, **overrides: Any) -> DecoderConfig:
         """Read the model's config, with the dropout and the balancing of experts that the arguments ask for."""
         overrides |= {name: rate for name in _DROPOUTS if (rate := getattr(self.source, name, None)) is not None}
-        return self._balanced(self._base_config(**overrides))
+        return self._balanced(self.with_head(self._base_config(**overrides)))
 
     def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
         """Read the stored adapter, if there is one, and check it against the base's config."""

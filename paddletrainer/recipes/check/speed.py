@@ -108,7 +108,7 @@ class _Rank:
         return traffic
 
     def _head_seconds(self) -> float:
-        if not (head := self.held.ends.head):
+        if not (head := self.held.ends.head) or self.work.config.classifier:
             return 0.0
         logits = self.sizes.tokens * self.work.config.vocab_size / self.layout.tensor
         return product_seconds(head, self.sizes, self.layout) + logits * _TRAFFIC_PER_LOGIT / MEMORY_BYTES_PER_SECOND

@@ -10,21 +10,21 @@ import pytest
 from paddletrainer import cli
 from paddletrainer.arguments import planning
 from paddletrainer.arguments.fields import describe
-from paddletrainer.recipes import dpo, finetune
+from paddletrainer.recipes import dpo, finetune, reward
 from tests.tuning_runs import flags, history, paths, results, workspace
 
 ROOT = Path(__file__).parents[3]
-RECIPES = {"finetune": finetune.Finetune, "dpo": dpo.DPO}
+RECIPES = {"finetune": finetune.Finetune, "dpo": dpo.DPO, "reward": reward.Reward}
 EXAMPLES = sorted(file for file in (ROOT / "llm" / "config").glob("*.json") if "pretrain" not in file.name)
 THEIRS = sorted(file for file in ROOT.parent.glob("shared/paddlenlp/configs/*/*.json") if "pretrain" not in file.name)
 REFUSED = ("dpo_beta",)
 
 
 def recipe_of(config):
-    return "dpo" if "dpo" in config.name else "finetune"
+    return next((name for name in ("dpo", "reward") if name in config.name), "finetune")
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", ["finetune", "dpo"])
 def test_every_key_of_paddlenlps_script_is_known(shared, name):
     with open(shared / "paddlenlp" / "script_arguments.tsv", encoding="utf-8") as table:
         keys = {row["name"] for row in csv.DictReader(table, delimiter="\t") if row["script"] == name}
