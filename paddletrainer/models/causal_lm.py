@@ -43,7 +43,8 @@ class CausalLM(DecoderModel):
         already shifted: each is the token after its input, or negative. The loss is the mean over labelled tokens.
         Without `return_logits` the result is `(loss,)`. With `per_sample` it is each sample's summed log-probability
         and its number of labels. `output_hidden_states` adds `hidden_states` at the end: the input of each layer and
-        the output of the last norm, each [rows, tokens, hidden_size] with zeros at padding.
+        the output of the last norm, each [rows, tokens, hidden_size] with zeros at padding. Without
+        `labels` and `return_logits`, they are the only result.
         """
         self._refuse_stages("Use the Trainer's train, evaluate or predict, or the model's generate.")
         inputs = input_ids, position_ids, attention_mask, labels, return_logits, per_sample
@@ -77,6 +78,8 @@ class CausalLM(DecoderModel):
             result = self._run_backbone(stage, hidden, flat, dtypes, has_loss, skips_tails, output_hidden_states)
             if stage < self.model.stage_count - 1:
                 return result.hidden
+            if result.hidden_states and not (has_loss or return_logits):
+                return outputs.HiddenStates(tuple(result.hidden_states))
             if not has_loss:
                 scored: Any = outputs.Logits(self.lm_head(result.hidden, flat, HeadOutput.LOGITS))
             else:

@@ -19,6 +19,10 @@ class Loss(NamedTuple):
     loss: paddle.Tensor
 
 
+class HiddenStates(NamedTuple):
+    hidden_states: tuple[paddle.Tensor, ...]
+
+
 class SampleScores(NamedTuple):
     """Both tensors have one entry for each sample, in row order."""
 

@@ -92,7 +92,7 @@ class Backbone(SpecLayer):
         The input of each layer is appended to `layer_inputs`, if that is given.
         """
         if stage == 0:
-            hidden = self.embed_tokens(tokens.on_device, "ids", dtypes.stream)
+            hidden = self.embed_tokens(tokens.on_device, "ids", dtypes.stream, feeds_head=layer_inputs is None)
             if "embed_positions" in self.spec.embeddings:
                 hidden = hidden + self.embed_positions(tokens.on_device, "positions", dtypes.stream)
             hidden = self.region.dropout(hidden, self.dropout * self.training, self.region.layout.sequence_parallel)

@@ -54,12 +54,12 @@ class Norm(SpecLayer):
 class Embedding(SpecLayer):
     is_tied_to_head = False
 
-    def forward(self, tokens: DeviceTokens, name: str, dtype: paddle.dtype) -> paddle.Tensor:
-        """Look up the tokens' "ids" or their "positions"."""
-        rows = self._rows(tokens, name, dtype)
+    def forward(self, tokens: DeviceTokens, name: str, dtype: paddle.dtype, feeds_head: bool = True) -> paddle.Tensor:
+        """Look up the tokens' "ids" or their "positions". `feeds_head` is false if the loss may bypass the head."""
+        rows = self._rows(tokens, name, dtype, feeds_head)
         return rows if self.spec.scale == 1 else rows * self.spec.scale
 
-    def _rows(self, tokens: DeviceTokens, name: str, dtype: paddle.dtype) -> paddle.Tensor:
+    def _rows(self, tokens: DeviceTokens, name: str, dtype: paddle.dtype, feeds_head: bool) -> paddle.Tensor:
         table = self.weight
         if is_16_bit(table) and paddle.is_grad_enabled() and not table.stop_gradient:
             # Paddle adds up a token's gradients in the table's dtype, which is 5% off for a frequent token in bfloat16.
@@ -67,7 +67,7 @@ class Embedding(SpecLayer):
             rows = self._look_up(tokens[f"distinct_{name}"], paddle.float32, sparse=False)
             return self.region.leave(cast(F.embedding(tokens[f"index_in_{name}"], rows), dtype))
         # The head's dense gradient arrives first, and a CPU can add sparse rows to it without a second table.
-        sparse = self.is_tied_to_head and not devices.has_own_memory()
+        sparse = self.is_tied_to_head and feeds_head and not devices.has_own_memory()
         return self.region.leave(self._look_up(tokens[name], dtype, sparse))
 
     def _look_up(self, indices: paddle.Tensor, dtype: paddle.dtype, sparse: bool) -> paddle.Tensor:
