@@ -111,5 +111,10 @@ def transformers_python(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def paddleformers_python(pytestconfig):
+    return peer_python(pytestconfig, "PADDLEFORMERS_PYTHON", "paddleformers")
+
+
+@pytest.fixture(scope="session")
 def paddlenlp_python(pytestconfig):
     return peer_python(pytestconfig, "PADDLENLP_PYTHON", "paddlenlp")

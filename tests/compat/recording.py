@@ -21,7 +21,11 @@ from safetensors import safe_open
 
 ROOT = Path(__file__).parents[2]
 RECORDED = Path(__file__).with_name("recorded")
-PACKAGES = {"paddlenlp": ["paddlenlp", "paddlepaddle"], "transformers": ["peft", "torch", "transformers"]}
+PACKAGES = {
+    "paddleformers": ["paddleformers", "paddlepaddle"],
+    "paddlenlp": ["paddlenlp", "paddlepaddle"],
+    "transformers": ["peft", "torch", "transformers"],
+}
 PRINT_VERSIONS = "import sys, importlib.metadata as m; print(*map(m.version, sys.argv[1:]))"
 
 
