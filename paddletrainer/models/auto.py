@@ -147,19 +147,22 @@ def load_pretrained(
     keeps_tie: bool = False,
     defer: bool = False,
     quantization: Quantization | None = None,
+    head_follows: bool = False,
 ) -> Any:
     """Load the base with its adapter, and with the head that `config` asks for.
 
-    With `defer`, the base's weights are left to the model's `load_deferred`.
+    With `defer`, the base's weights are left to the model's `load_deferred`. With `head_follows`, the caller will
+    load a classifier's head itself, so a new one is not announced.
     """
     config, weights = read_base(origin, config, keeps_tie)
     if config.name_or_path == origin.base:
         config = replace(config, revision=origin.revision)
-    needs_head = config.classifier and shapes.SCORE not in weights
-    if needs_head and not adapter_labels.is_classifier(origin.adapter_folder()):
-        model = _build(config, [weights, _new_head(origin, config)], dtype, defer, quantization)
-    else:
-        model = _build(config, [weights], dtype, defer, quantization)
+    groups = [weights]
+    if config.classifier and shapes.SCORE not in weights:
+        groups.append(_new_head(config))
+        if not (head_follows or adapter_labels.is_classifier(origin.adapter_folder())):
+            _announce_new_head(origin, config)
+    model = _build(config, groups, dtype, defer, quantization)
     model.weights_fingerprint = fingerprint(weights)
     model.untrained_parts = folder.read_untrained(origin.base_folder(weights=True), config)
     if adapter_folder := origin.adapter_folder(weights=True):
@@ -187,17 +190,20 @@ def build_random(
     return _build(config, groups, dtype, defer, quantization)
 
 
-def _new_head(origin: Origin, config: DecoderConfig) -> Mapping:
+def _new_head(config: DecoderConfig) -> Mapping:
     load_paddle()
     from paddletrainer.models.layers.base import shared_seed
 
+    return {shapes.SCORE: random_weights(config, shared_seed())[shapes.SCORE]}
+
+
+def _announce_new_head(origin: Origin, config: DecoderConfig) -> None:
     stored = origin.read_config().classifier
     dropped = f"head for {stored.count} labels" if stored else "language model head (lm_head)"
     warn_once(
         f"The {dropped} of {origin.base} is not used. The model has a new head in its place ({shapes.SCORE}, with "
         f"num_labels={config.num_labels}), whose scores mean nothing until it is trained."
     )
-    return {shapes.SCORE: random_weights(config, shared_seed())[shapes.SCORE]}
 
 
 def _build(

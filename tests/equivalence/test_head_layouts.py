@@ -1,6 +1,7 @@
-"""Classifiers and hidden states on each layout, against the run of one process."""
+"""Classifiers, reward models and hidden states on each layout, against the run of one process."""
 
 import functools
+import shutil
 
 import numpy as np
 import paddle
@@ -9,7 +10,9 @@ import pytest
 from paddletrainer import Trainer
 from paddletrainer.models import AutoModelForCausalLM, AutoModelForSequenceClassification, lora
 from tests.equivalence.decoder_runs import REFERENCE, assert_same_run, collate, rows_of
-from tests.equivalence.layouts import arguments, logged, run_on, sweep
+from tests.equivalence.layouts import arguments, logged, parse, run_on, sweep
+from tests.toy_text import TEMPLATE
+from tests.tuning_runs import history, results, run, workspace
 
 #: A large epsilon keeps AdamW from magnifying the rounding of tiny gradients.
 SETTINGS = {"max_steps": 3, "learning_rate": 1e-3, "adam_epsilon": 1e-4}
@@ -18,11 +21,11 @@ SETTINGS = {"max_steps": 3, "learning_rate": 1e-3, "adam_epsilon": 1e-4}
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     @functools.cache
-    def run(job, family):
+    def run_alone(job, family):
         folder = tmp_path_factory.mktemp("alone")
         return run_on("one", job, family, folder)[0], folder
 
-    return run
+    return run_alone
 
 
 def packed(rows):
@@ -79,9 +82,9 @@ def train_on_states(layout, family, folder):
 
 
 def assert_as_alone(job, family, layout, alone, folder, weights="model.safetensors"):
-    results, (expected, expected_folder) = run_on(layout, job, family, folder), alone(job, family)
-    assert_same_run(results, folder, expected, expected_folder, weights)
-    for result in results:
+    found, (expected, expected_folder) = run_on(layout, job, family, folder), alone(job, family)
+    assert_same_run(found, folder, expected, expected_folder, weights)
+    for result in found:
         np.testing.assert_allclose(result["predictions"], expected["predictions"], atol=1e-4, rtol=1e-4)
 
 
@@ -116,3 +119,35 @@ def test_a_loss_on_hidden_states(layout, alone, tmp_path):
 @pytest.mark.sweep
 def test_hidden_states_pass_through_virtual_stages(alone, tmp_path):
     assert_as_alone(train_on_states, "llama", "pp2+vpp2+x4", alone, tmp_path)
+
+
+def reward(layout, folder, output, **settings):
+    _, replicas, flags = parse(layout)
+    batch = 4 // (replicas * flags.get("gradient_accumulation_steps", 1))
+    sizes = {"per_device_train_batch_size": batch, "per_device_eval_batch_size": 1, "max_seq_len": 44}
+    schedule = {"save_strategy": "steps", "save_steps": 2, "do_eval": True, "center_rewards_coefficient": 0.1}
+    return run("reward", folder, output, **SETTINGS | flags | sizes | schedule | settings)
+
+
+@pytest.mark.parametrize(
+    ("layout", "adapts"),
+    [
+        ("pp2+x2", False),
+        *sweep(("stage3", False), ("stage3", True), ("ep2+x2", False), ("tp2+sp", True), ("cp2", False)),
+    ],
+)
+def test_a_reward_model_and_its_exact_resume(layout, adapts, tmp_path):
+    folder = workspace(tmp_path, "qwen3_moe-balanced", TEMPLATE)
+    expected, output = (
+        reward("one", folder, "alone", lora=adapts),
+        run_on(layout, reward, folder, "out", lora=adapts)[0],
+    )
+    for key in ("loss", "grad_norm", "balance_loss", "margin", "eval_loss", "eval_accuracy"):
+        assert history(output, key) == pytest.approx(history(expected, key), rel=1e-4, abs=1e-5) != []
+    shutil.copytree(output / "checkpoint-2", folder / "resumed" / "checkpoint-2")
+    resumed = run_on(layout, reward, folder, "resumed", lora=adapts)[0]
+    (weights,) = output.glob("*model.safetensors")
+    assert (resumed / weights.name).read_bytes() == weights.read_bytes()
+    start = {"lora_path" if adapts else "model_name_or_path": output}
+    evaluated = run_on(layout, reward, folder, "evaluated", do_train=False, lora=adapts, **start)[0]
+    assert results(evaluated)["eval_loss"] == pytest.approx(results(output)["eval_loss"], rel=1e-5)
