@@ -20,7 +20,7 @@ from paddletrainer.io.json_file import read_json
 from paddletrainer.models import AutoConfig, DecoderConfig, LoRAConfig, lora
 from paddletrainer.models.auto import build_random, load_pretrained
 from paddletrainer.models.lora import adapter_files
-from paddletrainer.models.weights import folder, hub, shapes
+from paddletrainer.models.weights import adapter_labels, folder, hub, shapes
 from paddletrainer.models.weights.origin import Origin, locate
 from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
@@ -199,7 +199,8 @@ class StartingModel(NamedModel):
         if self.loads_weights:
             # The adapter in `lora_path` is loaded later, with its own learning rates.
             origin = replace(self.origin, adapter=None) if asked.lora_path else self.origin
-            return load_pretrained(origin, config, dtype, self._stays_tied(), defer, asked.quantization)
+            head_follows = bool(self.output.checkpoint) or adapter_labels.is_classifier(self.origin.adapter_folder())
+            return load_pretrained(origin, config, dtype, self._stays_tied(), defer, asked.quantization, head_follows)
         return build_random(config, dtype, defer, asked.quantization)
 
     def _stays_tied(self) -> bool:

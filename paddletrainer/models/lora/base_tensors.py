@@ -69,6 +69,8 @@ def read(path: Path, stored: Mapping[str, np.ndarray], settings: SettingsReader,
             tensors[shapes.EMBEDDING] = tensors.pop(shapes.HEAD)
     # Beside a resized table, peft stores the two layers of its wrapper once more.
     repeats = [_inside(key, layer) for key in keys.values() for layer in ("modules_to_save", "original_module")]
+    if config.classifier:  # It has dropped the language model head, and has said so.
+        repeats += [key for key in stored if key.startswith(PEFT_PREFIX + modules.HEAD)]
     return Stored(tensors, [*keys.values(), *repeats], _trainable(named, config), unties)
 
 

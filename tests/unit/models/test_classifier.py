@@ -119,6 +119,30 @@ def test_another_number_of_labels_replaces_a_stored_head_only_on_request(saved, 
     assert (model.config.id2label, model.config.problem_type) == ({0: "LABEL_0", 1: "LABEL_1"}, None)
 
 
+@pytest.mark.parametrize("family", ["llama", "llama3-tied"])
+def test_a_language_models_adapter_with_new_tokens_gets_a_head_that_is_saved(family, tmp_path, caplog):
+    tuned = tiny.load(family)
+    tuned.resize_token_embeddings(tuned.config.vocab_size + 2)
+    tiny.disturb(lora.attach(tuned, LoRAConfig(r=2))).save_pretrained(tmp_path / "tuned")
+    model, ids = (
+        AutoModelForSequenceClassification.from_pretrained(tmp_path / "tuned"),
+        [[5, tuned.config.vocab_size - 1]],
+    )
+    assert "new head" in caplog.text and not model.score.weight.stop_gradient
+    tiny.assert_close(*(each(ids, output_hidden_states=True).hidden_states[-1].numpy() for each in (model, tuned)))
+    model.save_pretrained(tmp_path / "classifier")
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / "classifier")
+    tiny.assert_close(tiny.logits(loaded, ids), tiny.logits(model, ids))
+
+
+def test_a_classifiers_vocabulary_can_grow(tmp_path):
+    model = load()
+    model.resize_token_embeddings(size := model.config.vocab_size + 1)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    tiny.assert_close(tiny.logits(loaded, [[5, size - 1]]), tiny.logits(model, [[5, size - 1]]))
+
+
 def test_a_classifier_is_not_taken_for_a_language_model(saved):
     for attempt in (
         lambda: AutoModelForCausalLM.from_pretrained(saved),

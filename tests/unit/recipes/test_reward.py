@@ -96,11 +96,13 @@ def test_a_run_on_packed_pairs_evaluates_resumes_and_exports(folder, lora, caplo
         for name, values in (expected | {"rewards/chosen": chosen, "rewards/rejected": rejected}).items():
             tiny.assert_close(results(output)[f"eval_{name}"], values.mean(), 1e-4)
     shutil.copytree(output / "checkpoint-2", folder / f"resumed-{lora}" / "checkpoint-2")
+    caplog.clear()
     resumed = run("reward", folder, f"resumed-{lora}", **settings)
     np.testing.assert_array_equal(rewards(resumed, PAIRS[:1]), rewards(output, PAIRS[:1]))
-    caplog.clear()
-    again = run("reward", folder, f"again-{lora}", **settings | {"model_name_or_path": output, "do_train": False})
-    assert results(again)["eval_loss"] == results(output)["eval_loss"] and "new head" not in caplog.text
+    for key in ["model_name_or_path", "lora_path"][: 1 + lora]:
+        again = run("reward", folder, f"{key}-{lora}", **settings | {key: output, "do_train": False})
+        assert results(again)["eval_loss"] == results(output)["eval_loss"]
+    assert "new head" not in caplog.text
 
 
 def test_the_commands_of_language_models_refuse_a_reward_model(folder, tmp_path, capsys):
