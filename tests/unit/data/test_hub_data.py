@@ -41,7 +41,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         pattern = r"(?:/api)?/datasets/someone/rows(?:/(revision|resolve)/([^/]+)/?(.*))?"
-        kind, revision, file = (match := re.fullmatch(pattern, urlsplit(self.path).path)) and match.groups() or [""] * 3
+        match = re.fullmatch(pattern, urlsplit(self.path).path)
+        kind, revision, file = match.groups() if match else ("", "", "")
         commit = {None: NEW, "v1": OLD}.get(revision, revision)
         if not self.server.is_up or commit not in FILES:
             return self.send_error(404 if self.server.is_up else 503)
