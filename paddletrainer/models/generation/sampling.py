@@ -39,7 +39,8 @@ class TokenChooser:
             chosen = scores.argmax(-1, keepdim=True)
         if self._seen is not None:
             self._seen = self._seen | (paddle.arange(logits.shape[-1]) == chosen)
-        log_probs = paddle.index_sample(F.log_softmax(logits), chosen)
+        # On a CPU, Paddle's log_softmax over a real vocabulary takes longer than a small model's whole pass.
+        log_probs = paddle.index_sample(logits, chosen) - paddle.logsumexp(logits, -1, keepdim=True)
         both = paddle.concat([chosen.astype(log_probs.dtype), log_probs], axis=1).numpy()  # Exact for ids below 2**24.
         return both[:, 0].astype(np.int64), both[:, 1]
 
