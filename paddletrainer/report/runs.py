@@ -18,7 +18,8 @@ from paddletrainer.state import TRAINER_STATE_NAME
 
 _LONGEST_LINE = 1 << 24
 _TIMER = "time/"
-_REWARDS = "rewards/"
+# What DPO and reward models log in training. It is drawn also if the run does not evaluate.
+_PREFERENCES = re.compile(r"rewards/.+|accuracy|margin")
 _COSTS = re.compile(r"_runtime$|_(samples|steps)_per_second$|_mem_")
 TRAINING = "training"
 
@@ -51,7 +52,7 @@ class Run:
     def metrics(self) -> dict[str, dict[str, Curve]]:
         """The curves of each metric beside the loss, by `training` or by the key of their evaluation set's loss."""
         sets = sorted(self.evaluation_losses, key=len, reverse=True)
-        metrics: dict[str, dict[str, Curve]] = {key: {} for key in self.curves if key.startswith(_REWARDS)}
+        metrics: dict[str, dict[str, Curve]] = {key: {} for key in self.curves if _PREFERENCES.fullmatch(key)}
         for key in self.scores:
             if key.startswith("eval_") and key not in sets:
                 loss = next((loss for loss in sets if key.startswith(loss.removesuffix("loss"))), "eval_loss")

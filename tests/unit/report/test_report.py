@@ -82,6 +82,12 @@ def test_every_evaluation_metric_and_each_reward_has_a_panel(tmp_path):
     assert "<td>eval_&lt;mine&gt;</td><td>7</td>" in _last_scores(runs) and "test_bleu4" in _last_scores(runs)
 
 
+def test_a_reward_models_metrics_are_drawn_without_an_evaluation(tmp_path):
+    figures = {"accuracy": 0.5, "margin": 0.1, "rewards/chosen": 0.2}
+    (run,) = read_runs([write_run(tmp_path / "run", logs(2, **figures))])
+    assert {name: curves["training"].values[0] for name, curves in run.metrics.items()} == figures
+
+
 def test_several_evaluation_sets_share_the_panel_of_a_metric(tmp_path):
     entry = {f"eval_{name}_{key}": 1 for name in ("a", "a_b") for key in ("loss", "sft_loss", "runtime")}
     (run,) = read_runs([write_run(tmp_path / "run", [entry | {"global_step": 1}])])
