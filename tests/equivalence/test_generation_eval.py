@@ -33,11 +33,11 @@ def folder(tmp_path_factory):
     ("job", "layout"),
     [
         ("greedy", "stage3+ep2"),
-        ("sampling", "dp2"),
-        ("dpo-lora", "pp2+loader"),
+        ("sampling", "pp2+loader"),
         *sweep(*[("greedy", each) for each in ("dp2", "stage1", "stage2", "stage3", "ep2", "tp2+sp", "cp2", "pp2")]),
-        *sweep(*[("sampling", each) for each in ("stage3", "ep2", "tp2+loader", "cp2+ep2", "pp2")]),
-        *sweep(("dpo-lora", "stage3"), ("greedy", "stage3+tp2+ep2"), ("greedy", "dp2+pp2+ep2+loader")),
+        *sweep(*[("sampling", each) for each in ("stage3", "ep2", "tp2+loader", "cp2+ep2")]),
+        *sweep(("dpo-lora", "stage3"), ("dpo-lora", "pp2+loader"), ("sampling", "dp2")),
+        *sweep(("greedy", "stage3+tp2+ep2"), ("greedy", "dp2+pp2+ep2+loader")),
     ],
 )
 def test_the_same_answers_and_scores(folder, job, layout):

@@ -1,8 +1,10 @@
 """Has a Trainer's model answer questions, on any layout."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from paddletrainer.io.streams import is_terminal
 from paddletrainer.models.generation.decoding import Decoding
 from paddletrainer.models.generation.generate import Continuation, continue_prompts
 from paddletrainer.monitoring.messages import open_bar
@@ -18,7 +20,7 @@ def answer(trainer: Trainer, questions: Sequence[Question], decoding: Decoding) 
     size = trainer.args.per_device_eval_batch_size * ranks.size
     # A batch runs until its longest answer ends, so answers that should be equally long go together.
     order = sorted(range(len(questions)), key=lambda index: -len(questions[index].reference))
-    is_silent = trainer.args.disable_tqdm or not trainer.is_world_process_zero()
+    is_silent = trainer.args.disable_tqdm or not (trainer.is_world_process_zero() and is_terminal(sys.stderr))
     own: list[tuple[int, list[int], float, bool]] = []
     with (
         temporary_mode(trainer, trainer.model, training=False),

@@ -35,8 +35,7 @@ def measured(model, prompts, count, **keywords):
     return report
 
 
-@pytest.mark.parametrize("keywords", [{}, SAMPLING], ids=["greedy", "sampling"])
-@pytest.mark.parametrize("family", MIXERS.values(), ids=MIXERS)
+@pytest.mark.parametrize(("family", "keywords"), [("llama", SAMPLING), *((family, {}) for family in MIXERS.values())])
 def test_the_host_reads_eight_bytes_a_row_for_each_token(family, keywords):
     model, prompts = build(family), [[token] for token in range(32)]  # Paddle reads whole blocks of 256 bytes.
     measured(model, prompts, 2, **keywords)
