@@ -9,6 +9,7 @@ import paddle
 
 from paddletrainer.data.tuning.rows import MappedRows, pad_rows
 from paddletrainer.errors import UserError
+from paddletrainer.monitoring.messages import warn_once
 from paddletrainer.recipes.flat_config import FlatConfig, as_config
 from paddletrainer.recipes.given_run import build_recipe, either, refuse_keywords
 from paddletrainer.recipes.output import RunFolder
@@ -132,7 +133,10 @@ class TuningTrainer(Trainer):
             dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix, max_eval_iters
         )
         if self.recipe.generation and description == "Evaluation":
-            output.metrics.update(self.recipe.generation.evaluate(self, dataloader, metric_key_prefix, max_eval_iters))
+            scores = self.recipe.generation.evaluate(self, dataloader, metric_key_prefix, max_eval_iters)
+            for name in sorted(scores.keys() & output.metrics.keys()):
+                warn_once(f"Your metric replaces the recipe's own {name}. To log both, give yours another name.")
+            output.metrics.update(scores)
         return output
 
     # What a recipe's Trainer may override

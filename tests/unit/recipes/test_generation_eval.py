@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from paddletrainer import cli
+from paddletrainer import EMACallback, SFTConfig, SFTTrainer, cli
 from paddletrainer.recipes.generation_eval.metrics import BUILT_IN
-from tests.answering_runs import ANSWERS, GENERATING, REFERENCES, answers, evaluate, learned_workspace
+from tests.answering_runs import ANSWERS, DEV, GENERATING, REFERENCES, answers, evaluate, learned_workspace
 from tests.tuning_runs import command, history, results, run
 
 
@@ -63,6 +63,37 @@ def test_max_evaluate_steps_limits_the_answers_too(folder, tmp_path):
     assert column(output, "tgt") == REFERENCES[:3]
 
 
+def python_trainer(folder, output, settings=None, **keywords):
+    quiet = {"disable_tqdm": True, "save_strategy": "no", "data_cache": str(folder / "cache"), "max_new_tokens": 8}
+    args = SFTConfig(str(output), eval_with_do_generation=True, **quiet, **settings or {})
+    rows = [{"messages": messages} for messages in DEV]
+    return SFTTrainer(str(folder / "learned"), args, train_dataset=rows, eval_dataset=rows, **keywords)
+
+
+def test_functions_in_python_get_texts_and_compute_metrics_gets_ids(folder, tmp_path, caplog):
+    def accuracy(predictions, references):
+        assert (predictions, references) == (ANSWERS, REFERENCES)
+        return 0.25
+
+    def compute_metrics(given):
+        texts = [[trainer.tokenizer.decode(row[row != -100]) for row in ids] for ids in given]
+        return {"are_right": texts == [ANSWERS, REFERENCES]}
+
+    trainer = python_trainer(folder, tmp_path, {"generation_metrics": [accuracy]}, compute_metrics=compute_metrics)
+    metrics = trainer.evaluate()
+    assert (metrics["eval_accuracy"], metrics["eval_are_right"]) == (0.25, 1)
+    assert "replaces the recipe's own eval_accuracy" in caplog.text
+
+
+def test_answers_come_from_the_averaged_weights_as_the_loss_does(folder, tmp_path):
+    ruinous = {"max_steps": 1, "learning_rate": 1.0, "generation_metrics": "exact_match"}
+    trainer = python_trainer(folder, tmp_path, ruinous, callbacks=[EMACallback(0.99999)])
+    trainer.train()
+    assert trainer.evaluate()["eval_exact_match"] == 5 / 7
+    trainer.remove_callback(EMACallback)
+    assert trainer.evaluate()["eval_exact_match"] == 0
+
+
 def test_a_function_of_a_config_chooses_the_checkpoint(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "scoring.py").write_text(
@@ -88,7 +119,8 @@ def test_sampling_and_a_random_metric_change_neither_training_nor_a_resume(folde
         return {name: values.tobytes() for name, values in load_file(output / "model.safetensors").items()}
 
     expected = weights(run("finetune", folder, tmp_path / "plain", **plain))
-    assert weights(output := run("finetune", folder, tmp_path / "out", **sampling)) == expected
+    output = run("finetune", folder, tmp_path / "out", **sampling)
+    assert weights(output) == expected
     sampled, scores = answers(output), history(output, "eval_luck")
     for step in (2, 3):
         shutil.rmtree(output / f"checkpoint-{step}")
