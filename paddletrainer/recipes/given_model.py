@@ -96,6 +96,9 @@ class GivenModel(GivenTokenizer):
             raise UserError(_built_already("The settings that balance the experts"))
         return config
 
+    def _stored_rows(self, config: DecoderConfig) -> int:
+        return super()._stored_rows(config) if self.lora.lora_path else config.vocab_size
+
     def _tokenizer_folders(self) -> list[Path]:
         return super()._tokenizer_folders() if self.source.model_name_or_path else []
 

@@ -9,6 +9,7 @@ from paddletrainer.arguments import IntervalStrategy
 from paddletrainer.errors import UserError
 from paddletrainer.models import LoRAConfig
 from paddletrainer.models.decoder_model import DecoderModel
+from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RowArguments
 from paddletrainer.recipes.flat_config import as_groups
 from paddletrainer.recipes.given_model import GivenModel, GivenTokenizer, as_tokenizer
@@ -59,6 +60,8 @@ def build_recipe(
     if adapter is not None:
         _ask_for_adapter(lora, adapter)
     parts = source, lora, recipe.output, as_tokenizer(tokenizer)
+    if model is not None and source.model_name_or_path not in ("", model):
+        notice(f"The Trainer was given a model, so model_name_or_path ({source.model_name_or_path}) is not used.")
     if isinstance(model, DecoderModel):
         _check_same_adapter(model, lora)
         source.model_name_or_path = model.config.name_or_path
@@ -98,26 +101,27 @@ def _ask_for_adapter(lora: LoRAArguments, adapter: Any) -> None:
 
 
 def _check_same_adapter(model: DecoderModel, lora: LoRAArguments) -> None:
-    """A cell that runs again asks for the adapter that it attached the first time. Any other would be ignored."""
+    """A cell that runs again asks for the adapter that it attached the first time. Another would be ignored."""
     if not (model.lora_config and lora.lora) or lora.lora_path:
         return
     held, asked = model.lora_config, lora.adapter_config()
-    if asked not in (held, LoRAConfig()):
+    if (asked.r, asked.scale) not in ((each.r, each.scale) for each in (held, LoRAConfig())):
         raise UserError(
-            f"The model has an adapter already, {held}, but the run asks for {asked}. To train that adapter further, "
-            "ask for none. For a new one, load the model again, or first call lora.merge(model)."
+            f"The model has an adapter already, of rank {held.r} and scale {held.scale:g}, but the run asks for rank "
+            f"{asked.r} and scale {asked.scale:g}. To train that adapter further, ask for none. For a new one, load "
+            "the model again, or first call lora.merge(model)."
         )
 
 
 def _use_rows(recipe: TuningRecipe, rows: Mapping[str, Any]) -> None:
     """Give the recipe its data. In a script, the data decides `do_train` and `do_eval`."""
     args, data = recipe.args, recipe.settings(RowArguments)
-    for split, name in ("train", "train_dataset"), ("dev", "eval_dataset"):
-        if isinstance(given := rows[split], str | os.PathLike):
-            setattr(data, f"{split}_dataset_path", os.fspath(given))
-        elif given is not None:
-            recipe.use_rows(split, given, name)
     named = {field.name for field in fields(data) if getattr(data, field.name) not in (field.default, None)}
+    for split, name in ("train", "train_dataset"), ("dev", "eval_dataset"):
+        if rows[split] is not None:
+            recipe.use_rows(split, rows[split], name)
+            if unused := named & {f"{split}_dataset_path", "dataset_name_or_path"}:
+                notice(f"The {split} data is the Trainer's {name}, and not that of {min(unused)}.")
     args.do_train = rows["train"] is not None or bool(named & {"train_dataset_path", "dataset_name_or_path"})
     has_dev = rows["dev"] is not None or bool(named & {"dev_dataset_path", "dev_share"})
     is_on = IntervalStrategy(args.evaluation_strategy) is not IntervalStrategy.NO

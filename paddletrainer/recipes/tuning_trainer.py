@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import paddle
 
+from paddletrainer.arguments import IntervalStrategy
 from paddletrainer.data.tuning.rows import MappedRows, pad_rows
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring.messages import warn_once
@@ -65,6 +66,8 @@ class TuningTrainer(Trainer):
             if not (compute_metrics or callbacks or named_sets) and "recipe_class" in vars(type(self)):
                 recipe.check_best_model_metric()
             model = recipe.load_model()
+            if recipe.args.do_train:  # A config that is derived from this one would take it for a wish to evaluate.
+                recipe.args.do_eval = IntervalStrategy(recipe.args.evaluation_strategy) is not IntervalStrategy.NO
         self.recipe: Any = recipe
         train, dev = (self._dataset(rows) if rows else None for rows in map(recipe.splits.get, ("train", "dev")))
         if named_sets:

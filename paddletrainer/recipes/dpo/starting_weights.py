@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from paddletrainer.checkpoint.transfer import model_weights
 from paddletrainer.engine import Engine
+from paddletrainer.errors import UserError
 from paddletrainer.io import tensor_file
 
 
@@ -22,6 +23,11 @@ class StartingWeights:
         The master weights are left alone, so training goes on to the bit, unless the block `loads_others`.
         """
         live = {name: held.tensor for name, held in model_weights(self._engine).items() if held.tensor.size}
+        if not live.keys() <= self._kept.keys():
+            raise UserError(
+                "The model's adapter was merged or attached after the Trainer was built, so the model cannot serve as "
+                "its own reference any more. Build a new DPOTrainer."
+            )
         current = {name: tensor_file.to_host(tensor) for name, tensor in live.items()}
         try:
             for name, tensor in live.items():
