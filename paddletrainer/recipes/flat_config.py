@@ -56,6 +56,7 @@ def as_groups(config: FlatConfig, kinds: Sequence[type]) -> list[Any]:
     groups: list[Any] = []
     for kind in kinds[:-1]:
         # The config has checked these values and reported the inert ones, which building a group would repeat.
-        groups.append(group := object.__new__(kind))
+        group: Any = object.__new__(kind)
         vars(group).update({field.name: getattr(config, field.name) for field in fields(kind)})
+        groups.append(group)
     return [*groups, config]
