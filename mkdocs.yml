@@ -42,6 +42,7 @@ nav:
       - Mixtures of experts: experts.md
       - Long contexts: long-contexts.md
       - Fine-tuning and DPO: recipes.md
+      - From Python: python.md
       - Classifiers and reward models: classifiers.md
       - Data files: data.md
       - Rows and conversations: conversations.md

@@ -13,6 +13,7 @@ _WITHOUT_PADDLE = {
     "arguments": "IntervalStrategy PdArgumentParser SchedulerType ShardingOption TrainingArguments strtobool",
     "callbacks.base": "TrainerCallback",
     "compat.arguments": "CompressionArguments Seq2SeqTrainingArguments",
+    "data.tuning.one_conversation": "encode_conversation",
     "errors": "NonFiniteError UserError",
     "recipes.dpo.config": "DPOConfig",
     "recipes.finetune.config": "SFTConfig",

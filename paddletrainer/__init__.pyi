@@ -25,6 +25,7 @@ from paddletrainer.compat.helpers import speed_metrics as speed_metrics
 from paddletrainer.compat.seq2seq import Seq2SeqTrainer as Seq2SeqTrainer
 from paddletrainer.data.loading.collating import DataCollatorWithPadding as DataCollatorWithPadding
 from paddletrainer.data.loading.collating import default_data_collator as default_data_collator
+from paddletrainer.data.tuning.one_conversation import encode_conversation as encode_conversation
 from paddletrainer.distributed.rng import set_seed as set_seed
 from paddletrainer.engine.loss_parts import report_loss_parts as report_loss_parts
 from paddletrainer.errors import NonFiniteError as NonFiniteError
