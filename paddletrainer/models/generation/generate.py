@@ -86,8 +86,8 @@ def continue_prompts(
             counts += is_open
             has_stopped |= is_open & np.isin(chosen, stop_ids)
     return [
-        Continuation(row[:count].tolist(), float(total / max(count, 1)), not stopped)
-        for row, count, total, stopped in zip(ids, counts, totals, has_stopped, strict=True)
+        Continuation(row[:count].tolist(), float(score), not stopped)
+        for row, count, score, stopped in zip(ids, counts, totals / np.maximum(counts, 1), has_stopped, strict=True)
     ]
 
 

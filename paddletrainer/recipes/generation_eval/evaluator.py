@@ -28,14 +28,15 @@ OUTPUT_FILE = "generated_output.json"
 CUT_ANSWERS = "cut_answers"
 _LEAST_NEW_TOKENS = 32
 _INSTALL = "pip install 'paddletrainer[metrics]'"
+_Ids = list[int] | np.ndarray
 
 
 class _Outcome(NamedTuple):
     """One answered question. No list of ids has its stop token."""
 
-    prompt: Sequence[int]
-    answer: Sequence[int]
-    reference: Sequence[int]
+    prompt: _Ids
+    answer: _Ids
+    reference: _Ids
     is_cut: bool
 
 
@@ -138,7 +139,7 @@ class GenerationEvaluator:
             yield as_scores(function(EvalPrediction(_padded(answers), _padded(references))), name_of(function))
         yield {CUT_ANSWERS: sum(cuts) / len(cuts)}
 
-    def _decoded(self, rows: Sequence[Sequence[int]]) -> list[str]:
+    def _decoded(self, rows: Sequence[_Ids]) -> list[str]:
         """Special tokens stay in the text, since they may be the answer, as the labels of a classification are."""
         return [self._tokenizer.decode(ids) for ids in rows]
 
@@ -193,7 +194,7 @@ def _warn_of_unmatchable(questions: list[Question], stops: set[int], limit: int)
         )
 
 
-def _padded(rows: Sequence[Sequence[int]]) -> np.ndarray:
+def _padded(rows: Sequence[_Ids]) -> np.ndarray:
     padded = np.full((len(rows), max(map(len, rows))), IGNORED, np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
