@@ -1,6 +1,7 @@
 """The Trainer: what users call, and the methods that they override. The loops are in `training/`."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -17,7 +18,7 @@ from paddletrainer.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_PROGRESS
 from paddletrainer.callbacks.handler import CallbackHandler
 from paddletrainer.callbacks.scores import find_score, track_best
 from paddletrainer.checkpoint import Checkpoints
-from paddletrainer.checkpoint.changes import describe_run
+from paddletrainer.checkpoint.changes import describe_foreign_adapter, describe_run
 from paddletrainer.checkpoint.record import RunRecord
 from paddletrainer.checkpoint.restarting import resume_own_run
 from paddletrainer.data.loading.collating import default_collator, without_unused_columns
@@ -46,6 +47,7 @@ from paddletrainer.training import evaluation, gradient_sampler, model_calls, ob
 from paddletrainer.training.interface import Internals
 from paddletrainer.training.loop import TrainingLoop
 from paddletrainer.training.overrides import overridden_methods, takes, warn_of_uncalled_hooks
+from paddletrainer.training.parameters import check_parameters
 from paddletrainer.training.resuming import Resumer, load_best_model
 
 __all__ = ["DEFAULT_CALLBACKS", "DEFAULT_PROGRESS_CALLBACK", "TRAINER_STATE_NAME", "Trainer", "has_length", "logger"]
@@ -71,11 +73,10 @@ class Trainer:
         callbacks: Iterable[Any] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
         preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+        processing_class: Any = None,
+        resume_from_custom_func: None = None,
     ) -> None:
-        if not isinstance(model, Layer):
-            raise UserError(f"model must be a paddle.nn.Layer, not {type(model).__name__}.")
-        if isinstance(criterion, TrainingArguments):
-            raise UserError("The Trainer's second parameter is criterion. Pass the arguments as args=.")
+        check_parameters(model, criterion, args, resume_from_custom_func)
         self.args = args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
         begin_run(has_trainer=True)
         self._memory_tracker = MemoryTracker(args.skip_memory_metrics)
@@ -85,7 +86,7 @@ class Trainer:
             rng.set_seed(args.seed)
         warn_of_uncalled_hooks(self, Trainer)
 
-        self.criterion, self.tokenizer = criterion, tokenizer
+        self.criterion, self.tokenizer, self.processing_class = criterion, tokenizer, processing_class
         self.data_collator = default_collator(tokenizer) if data_collator is None else data_collator
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
@@ -245,7 +246,8 @@ class Trainer:
     def _describe_run(self, recipe_record: RunRecord | None = None) -> RunRecord:
         """Make the run's record, and put it into the arguments. What a recipe adds is kept for later calls."""
         self._recipe_record = self._recipe_record if recipe_record is None else recipe_record
-        record = describe_run(self.args, self.model, self.train_dataset, self.eval_dataset).updated(self._recipe_record)
+        record = describe_run(self.args, self.model, self.train_dataset, self.eval_dataset)
+        record = record.updated(describe_foreign_adapter(self.engine)).updated(self._recipe_record)
         # Only the first rank is sure to hold the data sets.
         self.args.run_record = self.engine.topology.world.broadcast_object(record.to_dict())
         return RunRecord.from_dict(self.args.run_record or {})
@@ -386,7 +388,7 @@ class Trainer:
         return collected.finish(metric_key_prefix)
 
     def prediction_step(
-        self, model: Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+        self, model: Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, step: int = -1
     ) -> tuple[Any, Any, Any]:
         """The loss, the logits and the labels of a batch. Each may be None."""
         inputs = self._prepare_inputs(inputs)
@@ -474,6 +476,9 @@ class Trainer:
     def autocast_smart_context_manager(self) -> AbstractContextManager[Any]:
         return self.engine.precision.autocast() if self.enable_autocast_context_manager else nullcontext()
 
+    def disable_autocast_context_manager(self) -> AbstractContextManager[Any]:
+        return paddle.amp.auto_cast(enable=False)
+
     def _build_loader(self, dataset: Any, name: str, make_sampler: Callable[[], Any], training: bool) -> Any:
         args = self.args
         if not args.should_load_dataset:
@@ -492,15 +497,26 @@ class Trainer:
 
     # Saving
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None, merge_tensor_parallel: bool = False) -> None:
-        """Write the whole model, the tokenizer and the arguments. Every rank must call it."""
+    def save_model(
+        self,
+        output_dir: str | os.PathLike[str] | None = None,
+        merge_tensor_parallel: bool = False,
+        last_fc_to_hf: bool = False,
+    ) -> None:
+        """Write the whole model, whatever the flags say, the tokenizer and the arguments. Every rank must call it."""
         folder = os.fspath(output_dir or self.args.output_dir)
         with self._trainer_scope:
             self._save(output_dir=folder, merge_tensor_parallel=merge_tensor_parallel)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None, merge_tensor_parallel: bool = False) -> None:
-        tokenizer = self.tokenizer if self.args.save_tokenizer else None
-        self._checkpoints.save_model(Path(output_dir or self.args.output_dir), self.engine, tokenizer, state_dict)
+    def _save(
+        self,
+        output_dir: str | None = None,
+        state_dict: Any = None,
+        merge_tensor_parallel: bool = False,
+        last_fc_to_hf: bool = False,
+    ) -> None:
+        processors = [self.tokenizer, self.processing_class] if self.args.save_tokenizer else []
+        self._checkpoints.save_model(Path(output_dir or self.args.output_dir), self.engine, processors, state_dict)
 
     def _save_checkpoint(self, model: Layer, metrics: Any = None) -> None:
         if metrics:  # An override of `_maybe_log_save_evaluate` leaves this to the save.
@@ -570,3 +586,10 @@ class Trainer:
         state.is_world_process_zero = self.is_world_process_zero()
         state.is_local_process_zero = self.is_local_process_zero()
         return state
+
+
+def __getattr__(name: str) -> Any:
+    """Scripts import constants and helpers from this module too, and the package has them all."""
+    if name.startswith("__"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(sys.modules["paddletrainer"], name)

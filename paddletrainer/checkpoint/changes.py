@@ -9,6 +9,7 @@ from typing import Any
 
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.checkpoint import names
+from paddletrainer.checkpoint.foreign import adapters
 from paddletrainer.checkpoint.manifest import Manifest, is_checkpoint
 from paddletrainer.checkpoint.record import (
     ADAPTER,
@@ -22,6 +23,7 @@ from paddletrainer.checkpoint.record import (
     RunRecord,
 )
 from paddletrainer.data.loading.loaders import has_length, is_stream
+from paddletrainer.engine import Engine
 from paddletrainer.errors import UserError
 from paddletrainer.io.json_file import read_json
 from paddletrainer.monitoring.messages import notice, warn_once
@@ -72,6 +74,16 @@ def describe_run(args: TrainingArguments, model: Any, train_dataset: Any, eval_d
         if fingerprint := model.weights_fingerprint:
             identities[MODEL]["weights"] = fingerprint
     return RunRecord({name: RecordPart(identity) for name, identity in identities.items() if identity})
+
+
+def describe_foreign_adapter(engine: Engine) -> RunRecord:
+    """Return what a resume must find unchanged under a `LoRAModel` or its like. Every rank must call it."""
+    if not adapters.is_adapter(model := engine.model):
+        return RunRecord()
+    parts = {MODEL: RecordPart({"frozen_weights": adapters.base_fingerprint(engine)})}
+    if scale := getattr(getattr(model, "lora_config", None), "scaling", None):
+        parts[ADAPTER] = RecordPart(_scale(scale))
+    return RunRecord(parts)
 
 
 def stored_record(folder: Path) -> RunRecord:

@@ -15,6 +15,7 @@ from paddletrainer.arguments import TrainingArguments
 from paddletrainer.checkpoint import changes, folders, model, output, resume
 from paddletrainer.checkpoint.agreement import together, writing
 from paddletrainer.checkpoint.background import Copier, StateWriter
+from paddletrainer.checkpoint.foreign import adapters
 from paddletrainer.checkpoint.manifest import DamagedError, is_checkpoint
 from paddletrainer.checkpoint.record import TRAIN_DATA, RunRecord
 from paddletrainer.checkpoint.signals import StopRequest
@@ -126,16 +127,18 @@ class Checkpoints:
                 raise
         self._last_save = time.monotonic()
 
-    def save_model(self, folder: Path, engine: Engine, tokenizer: Any, state_dict: Any) -> None:
+    def save_model(self, folder: Path, engine: Engine, processors: list[Any], state_dict: Any) -> None:
         """Write the whole model. The folder of `saving` gets all but the weights, which the ranks store."""
         if self._staged is not None and folder.resolve() == self._staged.resolve():
-            if self._world.rank == 0:
+            if adapters.is_adapter(engine.model):  # It is small enough to be stored twice.
+                model.save_model(folder, engine, self._args, processors, None)
+            elif self._world.rank == 0:
                 model.write_config(folder, engine.model)
-                model.write_companions(folder, self._args, tokenizer)
+                model.write_companions(folder, self._args, processors)
             return
         self.wait()
         with self._holding_output() if folder.resolve() == self._output_dir.resolve() else nullcontext():
-            model.save_model(folder, engine, self._args, tokenizer, state_dict)
+            model.save_model(folder, engine, self._args, processors, state_dict)
 
     def set_aside_earlier_run(self, resumed: Path | None) -> bool:
         """Move away the checkpoints that this run does not continue, and return whether it overwrites a run."""

@@ -23,6 +23,17 @@ OUTSIDE_MODEL, CALLBACK, ARRAY = "outside_model/", "callback/", "array/"
 
 _RANK = "[0-9]" * 5
 _FOR_OTHER_TOOLS = (ARGUMENTS, INDEX, *CONFIGS, GENERATION_CONFIG, ADAPTER_WEIGHTS)
+# What the adapter classes of PaddleNLP and PaddleFormers write.
+FOREIGN_ADAPTERS = ("lora", "prefix", "lokr", "vera")
+FOREIGN_ADAPTER_CONFIGS = tuple(f"{kind}_config.json" for kind in FOREIGN_ADAPTERS)
+FOREIGN_ADAPTER_WEIGHTS = tuple(f"{kind}_model_state.pdparams" for kind in FOREIGN_ADAPTERS)
+_FOREIGN_ADAPTER_PATTERNS = (
+    *FOREIGN_ADAPTER_CONFIGS,
+    *FOREIGN_ADAPTER_WEIGHTS,
+    "peft_model*.safetensors*",
+    "pre_caches.npy",
+    "saved_signal_*",
+)
 _TOKENIZER_PATTERNS = (
     "tokenizer*",
     "vocab*",
@@ -45,7 +56,7 @@ def rank_files(folder: Path, part: str) -> list[Path]:
 
 def is_needed_to_resume(name: str) -> bool:
     """The user's own files count as needed, because an override of `_load_from_checkpoint` may read them."""
-    return not (name in _FOR_OTHER_TOOLS or is_tokenizer_file(name))
+    return not (name in _FOR_OTHER_TOOLS or is_foreign_adapter_file(name) or is_tokenizer_file(name))
 
 
 def is_needed_to_load(name: str) -> bool:
@@ -64,6 +75,10 @@ def is_weights_file(name: str) -> bool:
 def is_training_file(name: str) -> bool:
     """Return whether the file belongs to the checkpoint format itself, and so to no saved model."""
     return is_rank_file(name, WEIGHTS, OPTIMIZER, STATE) or name in (MANIFEST, RUN, TRAINER_STATE_NAME)
+
+
+def is_foreign_adapter_file(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _FOREIGN_ADAPTER_PATTERNS)
 
 
 def is_tokenizer_file(name: str) -> bool:

@@ -11,7 +11,7 @@ SCHEDULE, SCALER = "scheduler.pdparams", "scaler.pdparams"
 MASTERS = "master_weights.safetensors.index.json"
 _WEIGHTS = (
     "peft_model.safetensors.index.json",
-    "lora_model_state.pdparams",
+    *names.FOREIGN_ADAPTER_WEIGHTS,
     names.INDEX,
     "model.safetensors",
     "model_state.pdparams.index.json",

@@ -7,6 +7,7 @@ from paddletrainer.checkpoint import names, paddlenlp_files
 from paddletrainer.checkpoint.folders import holds_run
 from paddletrainer.checkpoint.manifest import Manifest, is_checkpoint, refuse_links, stays_inside
 from paddletrainer.checkpoint.pieces import StoredTensors
+from paddletrainer.errors import UserError
 from paddletrainer.io.json_file import read_json
 from paddletrainer.monitoring.messages import warn_once
 
@@ -15,7 +16,20 @@ def read_weights(folder: str | os.PathLike[str]) -> StoredTensors:
     """Return the whole tensors, which are read on demand. Their files and the config are verified first."""
     manifest = Manifest.read(Path(folder), lambda name: names.is_weights_file(name) or name in names.CONFIGS)
     manifest.verify()
+    if manifest.is_intact(names.RUN) and (by_rank := read_json(Path(folder, names.RUN)).get("rank_ordered")):
+        raise UserError(
+            f"{folder} holds fused weights in the order of its tensor ranks, such as {by_rank[0]}, and only the "
+            "model's class can join them. Resume it with the same tensor_parallel_degree, and call save_model."
+        )
     return StoredTensors.open(manifest.rank_files(names.WEIGHTS))
+
+
+def holds_lone_adapter(folder: Path) -> bool:
+    """Return whether a checkpoint holds an adapter of PaddleNLP or PaddleFormers that cannot be merged as it is."""
+    if not is_checkpoint(folder) or not any((folder / name).is_file() for name in names.FOREIGN_ADAPTER_CONFIGS):
+        return False
+    lora = folder / "lora_config.json"
+    return not (lora.is_file() and read_json(lora).get("base_model_name_or_path"))
 
 
 def tied_names(folder: str | os.PathLike[str]) -> dict[str, str]:
@@ -27,7 +41,8 @@ def tied_names(folder: str | os.PathLike[str]) -> dict[str, str]:
 def verify_model(folder: Path) -> None:
     """Check the files that make a checkpoint a model or an adapter. Other folders may hold links, as the hub's do."""
     if is_checkpoint(folder):
-        Manifest.read(folder, lambda name: name in (*names.CONFIGS, names.ADAPTER_WEIGHTS)).verify()
+        files = (*names.CONFIGS, names.ADAPTER_WEIGHTS)
+        Manifest.read(folder, lambda name: name in files or names.is_foreign_adapter_file(name)).verify()
     elif holds_run(folder):
         refuse_links(folder, lambda name: paddlenlp_files.is_model_file(name) or name.endswith("config.json"))
 

@@ -8,6 +8,7 @@ from typing import Any
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.checkpoint import folders, optimizers, transfer
 from paddletrainer.checkpoint.agreement import together
+from paddletrainer.checkpoint.foreign import adapters, fused
 from paddletrainer.checkpoint.manifest import DamagedError, stays_inside
 from paddletrainer.checkpoint.pieces import StoredTensors
 from paddletrainer.checkpoint.snapshot import settings_of
@@ -52,11 +53,16 @@ def newest_intact(args: TrainingArguments, world: Group, weights_only: bool = Fa
 
 
 def load_weights(source: ModelFolder, engine: Engine) -> None:
+    model, rank_ordered = engine.model, fused.rank_ordered(engine)
     with together(engine.topology.world):
-        stored = source.weights(engine.model)
+        stored, (degree, stored_by_rank) = source.weights(model), source.tensor_split()
+        by_rank = [name for name in stored if name in rank_ordered or name in stored_by_rank]
+        fused.refuse_other_degree(by_rank, degree, engine.topology.tensor.size, source.folder)
         live = transfer.model_weights(engine, stored)
-        masters = source.masters(engine.model) if transfer.would_use_masters(live, stored) else StoredTensors()
+        masters = source.masters(model) if transfer.would_use_masters(live, stored) else StoredTensors()
     transfer.load_all(engine, live, stored, masters, source.folder)
+    if adapters.is_adapter(model):
+        adapters.mark_initialized(model)
 
 
 def read_progress(source: ModelFolder) -> Progress | None:

@@ -15,6 +15,7 @@ from paddletrainer.checkpoint import callbacks as callback_state
 from paddletrainer.checkpoint import names, optimizers, transfer, values
 from paddletrainer.checkpoint.agreement import together
 from paddletrainer.checkpoint.background import Copier, Copy, StateWriter
+from paddletrainer.checkpoint.foreign import fused
 from paddletrainer.distributed import restarts, rng
 from paddletrainer.engine import Engine
 from paddletrainer.engine.checks import warn_of_unsaved_weights
@@ -51,7 +52,7 @@ class Snapshot:
         warn_of_unsaved_weights(engine.model, engine.topology)  # A callback may have unfrozen some.
         held = optimizers.held_names(engine)
         differing, own_optimizer = optimizers.collect_by_rank(engine) if self._keeps_optimizer else ([], {})
-        rates = optimizers.edited_rates(engine)
+        rates, self._rank_ordered = optimizers.edited_rates(engine), list(fused.rank_ordered(engine))
         with together(self._world), copier.copying() if copier else nullcontext() as copy:
             self._parts = _collect_tensors(args, engine, callbacks, copy)
             if self._world.rank == 0:
@@ -95,7 +96,8 @@ class Snapshot:
         }
         encoded = values.encode(run, self._keep, "an optimizer or a schedule")
         attempt = {"attempt": own._asdict()} if (own := restarts.current_attempt()) else {}
-        return encoded | {"record": self._args.run_record or {}} | attempt
+        by_rank = {"rank_ordered": self._rank_ordered} if self._rank_ordered else {}
+        return encoded | {"record": self._args.run_record or {}} | attempt | by_rank
 
     def _keep(self, array: np.ndarray) -> str:
         file = self._parts[names.STATE].file

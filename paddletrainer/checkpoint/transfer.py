@@ -11,6 +11,7 @@ import paddle
 from paddletrainer.backend.tensors import is_on_host
 from paddletrainer.checkpoint.agreement import together
 from paddletrainer.checkpoint.background import Copy
+from paddletrainer.checkpoint.foreign import adapters
 from paddletrainer.checkpoint.pieces import PieceFile, StoredTensors
 from paddletrainer.distributed.shard import Box, Shard
 from paddletrainer.engine import Engine
@@ -104,11 +105,18 @@ def model_weights(engine: Engine, stored: StoredTensors | None = None) -> dict[s
 
     A built-in model selects by the `stored` tensors too, if it is about to load them.
     """
-    model = engine.model
-    kept = model.checkpoint_names() if offers(model, SupportsCheckpointNames) else _names_in_state(model)
+    model, live = engine.model, engine.stored.weights()
     if stored is not None and offers(model, BuiltInModel):
         kept = model.names_to_load(stored)
-    return {name: held for name, held in engine.stored.weights().items() if name in kept}
+    elif offers(model, SupportsCheckpointNames):
+        kept = model.checkpoint_names()
+    elif adapters.is_adapter(model):
+        # Checkpoints of earlier releases hold the base too.
+        adapters.keep(model, [name for name, held in live.items() if held.shard.boxes[0].name in (stored or ())])
+        kept = adapters.checkpoint_names(model)
+    else:
+        kept = _names_in_state(model)
+    return {name: held for name, held in live.items() if name in kept}
 
 
 def weights_outside_model(engine: Engine) -> dict[str, LocalTensor]:

@@ -33,7 +33,7 @@ class Seq2SeqTrainer(Trainer):
         return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
     def prediction_step(
-        self, model: paddle.nn.Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+        self, model: paddle.nn.Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, step: int = -1
     ) -> tuple[Any, Any, Any]:
         if prediction_loss_only or not getattr(self.args, "predict_with_generate", False):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)

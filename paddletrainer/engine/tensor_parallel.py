@@ -34,12 +34,20 @@ def synchronize_mirrors(model: paddle.nn.Layer, topology: Topology) -> None:
     for (name, (placement, _)), copied in zip(placed.items(), is_copied, strict=True):
         if copied:
             placement.mirrors.broadcast_(tensors[name], placement.source)
-    # Under sequence parallel each rank sees a part of the tokens. This hook runs first, so later hooks see the sum.
-    for parameter in filter(is_sequence_parallel_parameter, model.parameters()):
+    # This hook runs first, so later hooks see the sum.
+    for parameter in _with_partial_gradients(model):
         if _summed.get(id(parameter)) is not parameter:
             _summed[id(parameter)] = parameter
             with unfrozen(parameter):
                 parameter.register_hook(lambda gradient: group.sum_(gradient.clone().contiguous()))
+
+
+def _with_partial_gradients(model: paddle.nn.Layer) -> Iterator[paddle.Tensor]:
+    """Yield the copied parameters of whose gradient each rank computes only a part."""
+    yield from filter(is_sequence_parallel_parameter, model.parameters())  # Each rank sees some of the tokens.
+    if hasattr(model, "prefix_encoder") and hasattr(model, "prefix_config"):
+        # In PaddleNLP's prefix tuning, each rank uses the prefixes of its own attention heads.
+        yield from (each for each in model.prefix_encoder.parameters() if not each.is_distributed)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.checkpoint import folders, paddlenlp_files
+from paddletrainer.checkpoint.foreign import adapters
 from paddletrainer.checkpoint.optimizers import OptimizerState
 from paddletrainer.checkpoint.pieces import StoredTensors
 from paddletrainer.checkpoint.transfer import tied_names
@@ -51,6 +52,10 @@ class ModelFolder:
             f"{self.folder} holds no weights, such as model_state.pdparams or lora_model_state.pdparams. {cure}"
         )
 
+    def tensor_split(self) -> tuple[int, list[str]]:
+        """Return the tensor degree of the stored weights, and the fused ones whose order depends on it."""
+        return 1, []
+
     def masters(self, model: Any) -> StoredTensors:
         return StoredTensors()
 
@@ -76,7 +81,10 @@ class ModelFolder:
 
 
 def untied(tensors: Mapping[str, np.ndarray], model: Any) -> Mapping[str, np.ndarray]:
-    """Return each tied tensor once, under its first name in the model, whichever of its names were stored."""
-    names = tied_names(model)
+    """Return each tied tensor once, under its first name in the model, whichever of its names were stored.
+
+    The tensors of an adapter's own file get the names that they have in its wrapper.
+    """
+    names = tied_names(model) | adapters.names_in_file(model)
     places = {names.get(name, name): name for name in tensors}
     return LazyTensors(places, lambda name: tensors[places[name]])

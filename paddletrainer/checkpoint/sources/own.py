@@ -37,6 +37,12 @@ class OwnCheckpoint(ModelFolder):
     def weights(self, model: Any) -> StoredTensors:
         return self._part(names.WEIGHTS)
 
+    def tensor_split(self) -> tuple[int, list[str]]:
+        if not self._manifest.is_intact(names.RUN):  # The weights alone can be loaded without it.
+            return topology.current().tensor.size, []
+        run = read_json(self.folder / names.RUN)
+        return Layout(**run["layout"]).tensor, run.get("rank_ordered", [])
+
     def masters(self, model: Any) -> StoredTensors:
         files = [name for name in self._manifest.files if names.is_rank_file(name, names.OPTIMIZER)]
         if self.weights_only and not all(map(self._manifest.is_intact, files)):  # `verify` has skipped them.
