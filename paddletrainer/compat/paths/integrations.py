@@ -10,6 +10,7 @@ from paddletrainer.callbacks.trackers import (
     WandbCallback,
     rewrite_logs,
 )
+from paddletrainer.compat.names import lookup
 
 __all__ = [
     "INTEGRATION_TO_CALLBACK",
@@ -21,3 +22,4 @@ __all__ = [
     "WandbCallback",
     "rewrite_logs",
 ]
+__getattr__ = lookup(__name__)

@@ -5,6 +5,7 @@ from paddletrainer.callbacks.base import TrainerCallback
 from paddletrainer.callbacks.flow import DefaultFlowCallback, EarlyStoppingCallback
 from paddletrainer.callbacks.handler import CallbackHandler
 from paddletrainer.callbacks.progress import PrinterCallback, ProgressCallback
+from paddletrainer.compat.names import lookup
 from paddletrainer.data.loading.loaders import has_length
 from paddletrainer.state import TrainerControl, TrainerState
 
@@ -21,3 +22,4 @@ __all__ = [
     "TrainingArguments",
     "has_length",
 ]
+__getattr__ = lookup(__name__)

@@ -10,6 +10,7 @@ from paddletrainer.compat.helpers import (
     set_hyrbid_parallel_seed,
     speed_metrics,
 )
+from paddletrainer.compat.names import lookup
 from paddletrainer.data.loading.loaders import has_length
 from paddletrainer.distributed.rng import set_seed
 from paddletrainer.monitoring.memory import MemoryTracker as TrainerMemoryTracker
@@ -38,3 +39,4 @@ __all__ = [
     "set_seed",
     "speed_metrics",
 ]
+__getattr__ = lookup(__name__)

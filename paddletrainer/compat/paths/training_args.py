@@ -2,6 +2,7 @@
 
 from paddletrainer.arguments import IntervalStrategy, OptimizerNames, SchedulerType, ShardingOption, TrainingArguments
 from paddletrainer.compat.helpers import default_logdir
+from paddletrainer.compat.names import lookup
 
 __all__ = [
     "IntervalStrategy",
@@ -11,3 +12,4 @@ __all__ = [
     "TrainingArguments",
     "default_logdir",
 ]
+__getattr__ = lookup(__name__)

@@ -1,5 +1,7 @@
 """PaddleNLP's `trainer.utils`."""
 
 from paddletrainer.compat.helpers import add_start_docstrings
+from paddletrainer.compat.names import lookup
 
 __all__ = ["add_start_docstrings"]
+__getattr__ = lookup(__name__)
