@@ -68,6 +68,8 @@ def _move_subclasses(theirs: type, replacements: dict[Any, Any], package: str) -
             _move_subclasses(subclass, replacements, package)
         else:
             subclass.__bases__ = bases
+            if "_wrap_ref_model" in vars(subclass):  # DPO and KTO put fleet's wrappers around their frozen model.
+                subclass._wrap_ref_model = lambda trainer, model: model  # type: ignore[attr-defined]
 
 
 def _redeclared(old: Any, bases: tuple[type, ...]) -> type:

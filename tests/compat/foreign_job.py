@@ -61,7 +61,7 @@ def base(kind, args=None):
         np.savez(folder / "whole.npz", **{name: value.numpy() for name, value in model.state_dict().items()})
     config = base_class(kind).config_class.from_pretrained(str(folder))
     config.fuse_rms_norm = False  # That kernel needs a GPU.
-    if args and args.tensor_parallel_degree > 1:
+    if getattr(args, DEGREE, 1) > 1:
         setattr(config, DEGREE, args.tensor_parallel_degree)
         config.tensor_parallel_rank, config.tensor_parallel_output = args.tensor_parallel_rank, False
     if LIBRARY == "paddlenlp":
@@ -89,7 +89,7 @@ def build(kind, args):
     model, adapter = base(kind, args), kind.partition("+")[2]
     targets = {"target_modules": [".*(q|qkv|o|up|fused|up_gate)_proj"], "dtype": "float32"}
     if adapter in ("lora", "pissa"):
-        settings = {DEGREE: args.tensor_parallel_degree} | ({"pissa": True} if adapter == "pissa" else {})
+        settings = {DEGREE: getattr(args, DEGREE)} | ({"pissa": True} if adapter == "pissa" else {})
         model = peft.LoRAModel(model, peft.LoRAConfig(r=4, **targets, **settings))
         model.mark_only_lora_as_trainable()
     elif adapter == "prefix":

@@ -53,6 +53,8 @@ def dpo(kind, folder):
     args = module("trainer").TrainingArguments(folder, **SETTINGS)
     config = SimpleNamespace(beta=0.1, loss_type="sigmoid", label_smoothing=0.0, pref_loss_ratio=1.0, simpo_gamma=0.5)
     vars(config).update(sft_loss_ratio=0, dpop_lambda=50, reference_free=False, lora=False, ref_model_update_steps=-1)
+    if "paddletrainer.takeover" not in sys.modules:  # Paddle 3.3 refuses the wrapper that PaddleNLP asks for.
+        paddle.distributed.fleet.distributed_model = lambda model: model
     models = {"model": build(kind, args), "ref_model": base(kind)}
     given = {"train_dataset": [{"ids": ids} for ids in IDS], "data_collator": packed_pairs}
     return module("trl").DPOTrainer(**models, dpo_config=config, args=args, **given)
