@@ -47,11 +47,12 @@ __all__ = sorted(_HOMES)
 # PaddleNLP's submodule paths, such as paddletrainer.trainer_utils.
 __path__.append(str(Path(__file__).parent / "compat" / "paths"))
 runtime.before_paddle()
+importlib.import_module(f"{__name__}.compat.imports").install()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.compat.names").lookup(__name__)(name)
     if _HOMES[name] in _WITH_PADDLE:
         runtime.load_paddle()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
