@@ -24,6 +24,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     **{name: Command(f"{recipe}.main", summary) for name, (recipe, summary) in CATALOG.items()},
+    "train": Command("paddletrainer.recipes.train:main", "run a config of PaddleFormers: SFT, DPO or PT"),
     "preprocess": Command("paddletrainer.recipes.preprocess:main", "turn text into token files for pretraining"),
     "generate": Command("paddletrainer.recipes.generate:main", "generate text from a model or an adapter"),
     "export": Command("paddletrainer.recipes.export:main", "write a whole model folder from a checkpoint or adapter"),

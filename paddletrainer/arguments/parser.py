@@ -61,10 +61,10 @@ class PdArgumentParser(argparse.ArgumentParser):
         self._names -= replaced
         return self.add_argument_group(conflict_handler="resolve").add_argument(*flags, **options)
 
-    def parse_command(self, argv: Sequence[str]) -> tuple[Any, ...]:
+    def parse_command(self, argv: Sequence[str], return_remaining_strings: bool = False) -> tuple[Any, ...]:
         """Parse `[config.json | config.yaml] [--flag value ...]`. It prints no error, but raises a `UserError`."""
         self.usage = "%(prog)s [CONFIG] [--NAME VALUE ...]"
-        return self._parse(files.read_config, *_file_and_flags(argv), keep_leftovers=False)
+        return self._parse(files.read_config, *_file_and_flags(argv), keep_leftovers=return_remaining_strings)
 
     def parse_args_into_dataclasses(
         self,

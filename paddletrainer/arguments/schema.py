@@ -84,5 +84,6 @@ def _type_forms(kind: Any, choices: list[Any]) -> list[Schema]:
             return [{"type": "array", "items": forms[0]}]
         return [{"type": "array", "items": {"anyOf": forms}}, *forms]
     if choices or named_choices(kind):
-        return [{"enum": choices or list(named_choices(kind))}]
+        allowed = choices or list(named_choices(kind))
+        return [{"enum": [*allowed, False] if "no" in allowed else allowed}]  # YAML 1.1 reads a bare `no` as false.
     return [_SCALARS.get(typing.get_origin(kind) or kind, {})]

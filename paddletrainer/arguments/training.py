@@ -45,6 +45,11 @@ def planning(processes: int) -> Iterator[None]:
         _planned_processes.reset(token)
 
 
+def process_count() -> int:
+    """Return the number of processes that arguments would be built for now."""
+    return _planned_processes.get() or launched().processes
+
+
 @dataclass
 class TrainingArguments(
     Settings,

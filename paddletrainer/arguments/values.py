@@ -123,6 +123,8 @@ def convert(value: Any, annotation: Any) -> Any:
 def choose(value: Any, choices: Mapping[str, Any]) -> Any:
     """Return the choice that `value` names, in any letter case."""
     typed = str(value.value if isinstance(value, Enum) else value).strip()
+    if value is False and "no" in choices:  # Other YAML readers make that of a bare `no`.
+        typed = "no"
     for name in (typed, *choices):
         if name in choices and name.lower() == typed.lower():
             return choices[name]

@@ -4,6 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
+from paddletrainer.arguments.files import YAML_SUFFIXES
 from paddletrainer.checkpoint import names, reader
 from paddletrainer.data.tokenizer import Tokenizer, has_tokenizer
 from paddletrainer.errors import UserError
@@ -16,10 +17,12 @@ from paddletrainer.models.weights.origin import locate
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.final_model import latest_model
 
+_CONFIG_SUFFIXES = (*YAML_SUFFIXES, ".json")
+
 
 def main(argv: list[str]) -> None:
     """Write all of OUT or none of it. This needs no Paddle."""
-    options = _parser().parse_args(argv)
+    options = _options(argv)
     source, target = _source(options.source), Path(options.out).expanduser().resolve()
     reader.verify_model(source)
     is_adapter = adapter_files.is_adapter(source)
@@ -44,10 +47,34 @@ def main(argv: list[str]) -> None:
     print(f"{options.out}: the whole model of {source}")
 
 
+def _options(argv: list[str]) -> argparse.Namespace:
+    first = Path(argv[0] if argv else "").expanduser()
+    return _parser().parse_args(
+        _spelled_out(argv) if first.suffix.lower() in _CONFIG_SUFFIXES and not first.is_dir() else argv
+    )
+
+
+def _spelled_out(argv: list[str]) -> list[str]:
+    """Turn `CONFIG [OUT] [--NAME VALUE ...]` into the usual form. The default of OUT is where PaddleFormers writes."""
+    from paddletrainer.recipes.train.export import read_export_config
+
+    config, *flags = argv
+    out = flags.pop(0) if flags and not flags[0].startswith("-") else None
+    asked = read_export_config([config, *flags])
+    source = _source(asked.output_dir)
+    given = {"dtype": asked.dtype}
+    if adapter_files.is_adapter(source):
+        given |= {"base": asked.base or asked.model_name_or_path, "revision": asked.revision}
+    words = [f"--{name}={value}" for name, value in given.items() if value]
+    return [*words, "--", str(source), out or str(Path(asked.output_dir) / "export")]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paddletrainer export",
         description="Write a whole model folder. An adapter is merged into its base.",
+        epilog="With a config of PaddleFormers as SOURCE, its output_dir is exported, and OUT is output_dir/export "
+        "unless you give it. Flags replace the config's keys.",
         allow_abbrev=False,
     )
     add = parser.add_argument

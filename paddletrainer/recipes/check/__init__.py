@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from paddletrainer.arguments import planning
 from paddletrainer.arguments.findings import collecting
 from paddletrainer.monitoring.messages import logger
-from paddletrainer.recipes import CATALOG
+from paddletrainer.recipes import CATALOG, train
 from paddletrainer.recipes.check.cluster import USUAL_MACHINE, Cluster
 from paddletrainer.recipes.check.jobs import examine
 from paddletrainer.recipes.check.report import summarize
 from paddletrainer.recipes.check.text import as_text
+from paddletrainer.recipes.recipe import Recipe
 
 _MOST_PROCESSES = 1 << 17
 
@@ -30,14 +31,21 @@ def main(argv: list[str]) -> int:
             f"of all machines together, so for {options.nproc} on each, give --nproc {options.nproc * options.nnodes}."
         )
     cluster = Cluster(options.nproc, options.nproc // options.nnodes if options.nnodes else USUAL_MACHINE)
-    recipe_class = pkgutil.resolve_name(CATALOG[options.recipe][0])
     with planning(options.nproc), collecting() as found:
-        recipe = recipe_class(recipe_class.parse(rest, f"paddletrainer check {options.recipe}"))
+        recipe = _build_recipe(options.recipe, rest)
     with _warnings_into(found.warnings):
         job = examine(recipe, found.missing)
     summary = summarize(job, recipe, found, cluster, options.device_memory)
     print(json.dumps(summary, indent=2) if options.json else as_text(summary))
     return 1 if summary["problems"] else 0
+
+
+def _build_recipe(command: str, argv: list[str]) -> Recipe:
+    prog = f"paddletrainer check {command}"
+    if command == "train":
+        return train.build_recipe(argv, prog)
+    recipe_class = pkgutil.resolve_name(CATALOG[command][0])
+    return recipe_class(recipe_class.parse(argv, prog))
 
 
 @contextmanager
@@ -64,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("recipe", choices=CATALOG)
+    add("recipe", choices=(*CATALOG, "train"))
     add("--nproc", type=_processes, default=1, metavar="N", help="the devices of all machines together (default: 1)")
     add("--nnodes", type=_processes, metavar="N", help=f"the machines (default: one for each {USUAL_MACHINE} devices)")
     add("--device_memory", type=_bytes, metavar="SIZE", help="such as 80GB; ranks the layouts that fit")
