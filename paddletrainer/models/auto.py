@@ -99,11 +99,12 @@ class AutoModelForSequenceClassification:
         origin = _locate_with(config, name_or_folder, revision)
         stored = origin.read_config()
         config = (config or stored).as_classifier(**config_overrides)
-        if stored.classifier and stored.num_labels != config.num_labels and not ignore_mismatched_sizes:
-            raise UserError(
-                f"num_labels is {config.num_labels}, but the head of {name_or_folder} has {stored.num_labels}. "
-                "Leave it out, or set ignore_mismatched_sizes=True to train a new head."
-            )
+        if stored.classifier and stored.num_labels != config.num_labels:
+            problem = f"num_labels is {config.num_labels}, but the head of {name_or_folder} has {stored.num_labels}."
+            if adapter_labels.is_classifier(origin.adapter_folder()):
+                raise UserError(f"{problem} Leave it out. For a new head, first merge the adapter with export.")
+            if not ignore_mismatched_sizes:
+                raise UserError(f"{problem} Leave it out, or set ignore_mismatched_sizes=True to train a new head.")
         return load_pretrained(origin, config, dtype, quantization=quantization)
 
     @staticmethod

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddletrainer.backend.nested import to_device
 from paddletrainer.backend.tensors import upload
 from paddletrainer.errors import UserError
 from paddletrainer.models import outputs
@@ -99,6 +100,19 @@ class SequenceClassifier(DecoderModel):
             with suppress(UserError):  # `forward` reports it, if it gets these labels.
                 return int(read_targets(inputs["labels"], self.config.labels).is_counted.sum())
         return None
+
+    def training_inputs(self, inputs: Any) -> Any:
+        """Refuse a batch without labels, where the Trainer wants nothing but the model's own loss."""
+        if isinstance(inputs, Mapping) and inputs.get("labels") is None:
+            raise UserError(
+                f'The batch has no labels, but only {", ".join(inputs)}. Give each row a number as its "label" or '
+                '"labels". The default collator drops text, so map names to ids with config.label2id.'
+            )
+        return inputs
+
+    def criterion_inputs(self, result: Any, labels: Any) -> tuple[Any, Any]:
+        """Give a criterion the bare logits, as PaddleNLP's classifiers do, so that Paddle's own losses serve."""
+        return result.logits if len(result) == 1 else result, to_device(labels)
 
     def tied_parameters(self) -> list[paddle.Tensor]:
         return []

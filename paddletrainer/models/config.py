@@ -106,9 +106,9 @@ class DecoderConfig:
         """Return this config, and refuse that of a classifier."""
         if self.classifier:
             raise UserError(
-                f"{self.name_or_path or 'The model'} is a classifier or a reward model. It has no language model head, "
-                "so it cannot generate or be trained to. Load it with AutoModelForSequenceClassification, or use the "
-                "language model that it was made from."
+                f"{self.name_or_path or 'The model'}, or the adapter on it, is a classifier or a reward model. It has "
+                "no language model head, so it can neither generate nor be trained on text. Load it with "
+                "AutoModelForSequenceClassification, or use the language model that it was made from."
             )
         return self
 

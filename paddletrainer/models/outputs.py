@@ -104,12 +104,12 @@ def with_hidden_states(outputs: Any, states: Sequence[paddle.Tensor] | None) -> 
         return outputs
     if isinstance(outputs, LossAndLogits):
         return LossLogitsAndHiddenStates(outputs.loss, lambda: outputs.logits, tuple(states))
-    return _extended(type(outputs))(*outputs, tuple(states))
+    return _extended(type(outputs).__name__, outputs._fields)(*outputs, tuple(states))
 
 
 @functools.cache
-def _extended(kind: Any) -> Any:
-    return collections.namedtuple(kind.__name__, [*kind._fields, "hidden_states"])
+def _extended(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, [*fields, "hidden_states"])
 
 
 def backward_once(x: paddle.Tensor) -> paddle.Tensor:
