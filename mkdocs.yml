@@ -29,6 +29,7 @@ nav:
       - Your own model: own-model.md
       - Callbacks: callbacks.md
       - Optimizers: optimizers.md
+      - LoRA and new tokens: lora.md
       - Quantization: quantization.md
       - Gradients and memory: gradients.md
       - Mixed precision: precision.md

@@ -64,6 +64,8 @@ class DecoderModel(paddle.nn.Layer):
         self.saved_weights = SavedWeights()
         #: Whether the token embedding has other rows than that of the stored model.
         self.has_new_tokens = False
+        #: The rows of the stored model that were given to new tokens.
+        self.new_token_ids: set[int] = set()
         #: How the projections are stored, if they are quantized. Only an adapter can then be trained.
         self.quantization = quantization
         #: A digest of the stored weights from which the model was loaded, without its adapter.
@@ -102,6 +104,8 @@ class DecoderModel(paddle.nn.Layer):
 
     def disable_dropout(self) -> None:
         """Turn off all dropout in the model and in its current adapter, in training too. The config does not change."""
+        if self.lora_config and (rate := self.lora_config.lora_dropout):
+            warn_once(f"lora_dropout is {rate}, but has no effect, because this run turns off all dropout.")
         for layer in self.sublayers():
             if hasattr(layer, "dropout"):
                 layer.dropout = 0.0
@@ -193,7 +197,8 @@ class DecoderModel(paddle.nn.Layer):
         self._refuse_bare_quantization("saved")
         wholes = self._whole_tensors() if state_dict is None else state_dict
         if self.lora_config:
-            adapter_files.write_adapter(save_dir, self.config, self.lora_config, wholes, self.quantization)
+            base = self.quantization, self.new_token_ids
+            adapter_files.write_adapter(save_dir, self.config, self.lora_config, wholes, *base)
         else:
             folder.write_model(save_dir, self.config, wholes, self._dtype_name, self.untrained_parts)
 

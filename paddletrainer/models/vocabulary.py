@@ -39,9 +39,10 @@ def replace_tables(model: "DecoderModel", config: DecoderConfig, new_ids: Collec
         return tables.fitted(tables.untied(weights) if unties else weights, config, new_ids, dtype)
 
     _rebuild(model, config)
+    model.new_token_ids = {token for token in (*model.new_token_ids, *new_ids) if token < config.vocab_size}
     if model.lora_config:
         names = tables.tables_of(config)
-        model.lora_config = model.lora_config.also_saving(name.removesuffix(".weight") for name in names)
+        model.lora_config = model.lora_config.with_tables(config)
         model.saved_weights.add(model, names, trained=names)
         wholes = dict(saved_weights.with_originals(wholes, names))
     if model.deferred_weights is None:

@@ -20,11 +20,13 @@ from paddletrainer.io.json_file import read_json
 from paddletrainer.models import AutoConfig, DecoderConfig, LoRAConfig, lora
 from paddletrainer.models.auto import build_random, load_pretrained
 from paddletrainer.models.lora import adapter_files
+from paddletrainer.models.lora.modules import check_not_quantized
 from paddletrainer.models.weights import adapter_labels, folder, hub, shapes
 from paddletrainer.models.weights.origin import Origin, locate
 from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.final_model import newer_checkpoints
+from paddletrainer.recipes.new_tokens import NewTokens
 from paddletrainer.recipes.output import RunFolder
 
 if TYPE_CHECKING:
@@ -55,9 +57,11 @@ class NamedModel:
         return locate(self.source.model_name_or_path, self.source.revision, self.lora.lora_path)
 
     def read_config(self, **overrides: Any) -> DecoderConfig:
-        """Read the model's config, with the dropout and the balancing of experts that the arguments ask for."""
+        """Read the model's config, with the dropout, the balancing of experts and the tokens that the run will have."""
         overrides |= {name: rate for name in _DROPOUTS if (rate := getattr(self.source, name, None)) is not None}
-        return self._balanced(self.with_head(self._base_config(**overrides)))
+        config = self._balanced(self.with_head(self._base_config(**overrides)))
+        rows = max(self._stored_rows(config), max(self._new_ids.values(), default=0) + 1)
+        return _with_rows(config, rows)
 
     def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
         """Read the stored adapter, if there is one, and check it against the base's config."""
@@ -67,9 +71,31 @@ class NamedModel:
     def read_tokenizer(self, chat_template: str | None = None) -> Tokenizer | None:
         """Read the tokenizer that was named, or else the adapter's, or else the model's if it has one."""
         tokenizer = self._base_tokenizer()
+        if tokenizer and (self._new_ids or self._new_tokens):  # The ids must be found before a script's object changes.
+            self._new_tokens.add_to(tokenizer)
         if tokenizer and chat_template:
             tokenizer.chat_templates = {} if chat_template.lower() == "none" else _templates_at(chat_template)
         return tokenizer
+
+    @cached_property
+    def _new_tokens(self) -> NewTokens:
+        return NewTokens.of(self.source)
+
+    @cached_property
+    def _new_ids(self) -> dict[str, int]:
+        if not self._new_tokens:
+            return {}
+        return self._new_tokens.new_ids(self._base_tokenizer(), self._stored_rows(self._base_config()))
+
+    def _stored_rows(self, config: DecoderConfig) -> int:
+        """Return the size of the vocabulary before this run adds to it. An adapter may have changed the base's."""
+        with suppress(UserError):  # `read_adapter` reports that, and then the config is known.
+            if self._starts_from_adapter_folder() and (path := self.origin.adapter_folder(weights=True)):
+                return adapter_files.vocabulary_size(path, config)
+        return config.vocab_size
+
+    def _starts_from_adapter_folder(self) -> bool:
+        return bool(self.lora.lora_path) or self._names_adapter()
 
     def _base_config(self, **overrides: Any) -> DecoderConfig:
         if self.lora.lora_path:
@@ -119,7 +145,7 @@ class StartingModel(NamedModel):
 
     @property
     def has_stored_adapter(self) -> bool:
-        return bool(self.lora.lora_path) or (self.loads_weights and self._names_adapter())
+        return self._starts_from_adapter_folder()
 
     def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
         return super().read_adapter(config) if self.has_stored_adapter else None
@@ -137,7 +163,15 @@ class StartingModel(NamedModel):
             problems.append(f"resume_from_checkpoint is {named!r}, which is no folder. Give a checkpoint, or true.")
         if problems:
             raise UserError("\n".join(problems))
-        self.read_adapter(config)
+        if adapter := self.planned_adapter(config):
+            adapter.targets(config)
+            check_not_quantized(adapter.saved_tensors(config), config, self.lora.quantization)
+
+    def planned_adapter(self, config: DecoderConfig) -> LoRAConfig | None:
+        """Return the settings of the adapter that `load` will give the model."""
+        stored = self.read_adapter(config)
+        adapter = stored.config if stored else self.lora.adapter_config() if self.lora.lora else None
+        return adapter.with_tables(config) if adapter and self._new_ids else adapter
 
     def warnings(self) -> Iterator[str]:
         """Yield a warning for stored weights that the user may expect the run to start from, but that it ignores."""
@@ -154,7 +188,10 @@ class StartingModel(NamedModel):
         """Return the config that loading will give, judging by the weights that are on this machine."""
         with suppress(UserError):  # The weights may not be here yet, or only in part.
             if config.tie_word_embeddings and self.loads_weights and not self._stays_tied():
-                return folder.read_model(self.origin.base_folder(), config)[0]
+                base = folder.read_model(self.origin.base_folder(), self._as_stored(config))[0]
+                config = _with_rows(base, config.vocab_size)
+            if (adapter := self.read_adapter(config)) and adapter.unties:
+                return config.replace(tie_word_embeddings=False)
         return config
 
     def load(self, config: DecoderConfig, may_defer: bool = False) -> "CausalLM":
@@ -176,12 +213,17 @@ class StartingModel(NamedModel):
             notice(f"{self.source.model_name_or_path} is an adapter. It is put on its base, which stays frozen.")
         elif asked.lora_path:
             generation = model.config.generation  # The stop ids of this run replace those of the adapter.
-            lora.load(model, asked.lora_path, None if asked.lora_plus_scale == 1 else asked.lora_plus_scale)
+            faster_b = None if asked.lora_plus_scale == 1 else asked.lora_plus_scale
+            lora.load(model, asked.lora_path, faster_b, lora_dropout=asked.lora_dropout or None)
             model.config = replace(model.config, generation=generation)
-        elif asked.lora:
-            alpha = asked.lora_alpha if asked.lora_alpha > 0 else None
-            variant: dict[str, Any] = {name: getattr(asked, name) for name in ("rslora", "pissa", "lora_plus_scale")}
-            lora.attach(model, LoRAConfig(asked.lora_rank, alpha, **variant))
+        if model.lora_config and (ignored := _differing(asked.adapter_config(), model.lora_config, model.config)):
+            warn_once(f"The adapter brings its own settings, so these have no effect: {', '.join(ignored)}.")
+        if self._new_ids:
+            model.resize_token_embeddings(config.vocab_size, new_token_ids=self._new_ids.values())
+        if self._new_tokens:
+            notice(self._new_tokens.describe(self._new_ids, has_adapter=bool(model.lora_config or asked.lora)))
+        if asked.lora and not model.lora_config:
+            lora.attach(model, asked.adapter_config())
         return model
 
     @staticmethod
@@ -195,13 +237,21 @@ class StartingModel(NamedModel):
         args, asked = self.output.args, self.lora
         wanted = "bfloat16" if args.bf16 else "float16" if args.fp16 else None
         dtype = wanted if wanted and args.fp16_opt_level == "O2" and devices.autocasts_to(wanted) else "float32"
-        defer = may_defer and args.layout.sharding_stage == 3 and not asked.pissa  # PiSSA starts from the weights.
+        # PiSSA and DoRA start from the weights.
+        defer = may_defer and args.layout.sharding_stage == 3 and not (asked.pissa or asked.use_dora)
         if self.loads_weights:
             # The adapter in `lora_path` is loaded later, with its own learning rates.
             origin = replace(self.origin, adapter=None) if asked.lora_path else self.origin
             head_follows = bool(self.output.checkpoint) or adapter_labels.is_classifier(self.origin.adapter_folder())
-            return load_pretrained(origin, config, dtype, self._stays_tied(), defer, asked.quantization, head_follows)
+            stored = self._as_stored(config)
+            return load_pretrained(origin, stored, dtype, self._stays_tied(), defer, asked.quantization, head_follows)
         return build_random(config, dtype, defer, asked.quantization)
+
+    def _starts_from_adapter_folder(self) -> bool:
+        return bool(self.lora.lora_path) or (self.loads_weights and not self.is_object and self._names_adapter())
+
+    def _as_stored(self, config: DecoderConfig) -> DecoderConfig:
+        return _with_rows(config, self._base_config().vocab_size)
 
     def _stays_tied(self) -> bool:
         """Whether the run goes on from weights that were trained with the head tied to the embedding."""
@@ -220,6 +270,21 @@ class StartingModel(NamedModel):
                 if has_tokenizer(checkpoint) and trained != of_adapter and trained == of_base:
                     return paths[1:]
         return paths
+
+
+def _with_rows(config: DecoderConfig, rows: int) -> DecoderConfig:
+    return config if rows == config.vocab_size else config.replace(vocab_size=rows)
+
+
+def _differing(asked: LoRAConfig, held: LoRAConfig, config: DecoderConfig) -> list[str]:
+    """Return the settings that ask for something that a stored adapter does not have."""
+    wishes = {
+        "target_modules": asked.target_modules and asked.targets(config) != held.targets(config),
+        "modules_to_save": not set(asked.saved_modules(config)) <= set(held.saved_modules(config)),
+        "lora_dropout": asked.lora_dropout not in (0, held.lora_dropout),
+        "use_dora": asked.use_dora and not held.use_dora,
+    }
+    return [name for name, differs in wishes.items() if differs]
 
 
 def _has_weights(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,6 +39,7 @@ _IGNORED_SETTINGS = """
 _TIED = "tie_word_embeddings"
 # It also says how the base was quantized, if it was.
 _ALGORITHM, _BLOCK_SIZE = "weight_quantize_algo", "qlora_weight_blocksize"
+_NEW_TOKENS = "new_token_ids"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Adapter:
     quantization: Quantization | None = None
     #: Whether it was trained with a head apart from the embedding, although its base ties them.
     unties: bool = False
+    #: The rows of the base that were given to new tokens before it was trained.
+    new_token_ids: Sequence[int] = ()
 
     @property
     def base_tensors(self) -> dict[str, np.ndarray]:
@@ -194,7 +197,9 @@ def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) 
         raise UserError(f"{path} holds {found}. Only adapters on the projections of this base can be loaded.")
     paths = [name.removesuffix(".lora_A") for name in tensors if name.endswith(".lora_A")]
     settings = replace(settings, target_modules=paths, modules_to_save=own.trained_modules or None)
-    return Adapter(settings, tensors | own.tensors, read_generation(folder), _quantization(metadata), own.unties)
+    new_ids = [int(word) for word in metadata.get(_NEW_TOKENS, "").split() if word.isdecimal()]
+    generation, quantization = read_generation(folder), _quantization(metadata)
+    return Adapter(settings, tensors | own.tensors, generation, quantization, own.unties, new_ids)
 
 
 def write_adapter(
@@ -203,6 +208,7 @@ def write_adapter(
     lora: LoRAConfig,
     tensors: Mapping[str, np.ndarray],
     quantization: Quantization | None = None,
+    new_token_ids: Collection[int] = (),
 ) -> None:
     """Write an adapter as peft does, with all of the base's tensors that are among `tensors`.
 
@@ -228,6 +234,8 @@ def write_adapter(
     metadata = {"format": "pt", _TIED: str(config.tie_word_embeddings).lower()}
     if quantization:
         metadata |= {_ALGORITHM: quantization.algorithm, _BLOCK_SIZE: str(quantization.block_size)}
+    if new_token_ids:
+        metadata[_NEW_TOKENS] = " ".join(map(str, sorted(new_token_ids)))
     tensor_file.save(Path(folder) / _PEFT_FILE, stored, metadata)
     write_adapter_config(folder, config, lora)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from paddletrainer.errors import UserError
-from paddletrainer.io.tensor_maps import listed
 from paddletrainer.models import vocabulary
 from paddletrainer.models.decoder_model import DecoderModel
 from paddletrainer.models.layers.base import shared_seed
@@ -19,9 +18,9 @@ from paddletrainer.models.lora.config import LoRAConfig
 from paddletrainer.models.lora.dora import DoRAAdapter
 from paddletrainer.models.lora.expert_adapter import ExpertAdapter
 from paddletrainer.models.lora.low_rank import LowRankAdapter, LowRankFactors
-from paddletrainer.models.lora.modules import FACTORS
+from paddletrainer.models.lora.modules import FACTORS, check_not_quantized
 from paddletrainer.models.lora.saved_weights import SavedWeights
-from paddletrainer.models.weights import shapes, tables
+from paddletrainer.models.weights import shapes
 
 Model = TypeVar("Model", bound=DecoderModel)
 
@@ -43,16 +42,27 @@ def attach(model: Model, config: LoRAConfig | None = None) -> Model:
     return model
 
 
-def load(model: Model, name_or_folder: str | os.PathLike[str], lora_plus_scale: float | None = None) -> Model:
-    """Freeze the model and give it a stored adapter, of peft or of PaddleNLP, which can be trained further."""
+def load(
+    model: Model,
+    name_or_folder: str | os.PathLike[str],
+    lora_plus_scale: float | None = None,
+    *,
+    lora_dropout: float | None = None,
+) -> Model:
+    """Freeze the model and give it a stored adapter, of peft or of PaddleNLP, which can be trained further.
+
+    The model takes the adapter's vocabulary. `lora_plus_scale` and `lora_dropout` replace the stored settings.
+    """
     _check_adaptable(model)
     adapter = read_adapter(name_or_folder, model.config)
     adapter.warn_of_other_base(model.quantization)
     config = replace(adapter.config, lora_plus_scale=lora_plus_scale or adapter.config.lora_plus_scale)
+    config = config if lora_dropout is None else replace(config, lora_dropout=lora_dropout)
     config, fitted = _with_new_tokens(config, model), adapter.fit(model.config)
-    _check_not_quantized(model, adapter.base_tensors)
-    if fitted != model.config:
-        vocabulary.replace_tables(model, fitted)
+    check_not_quantized(adapter.base_tensors, fitted, model.quantization)
+    new_ids = [token for token in adapter.new_token_ids if token < fitted.vocab_size]
+    if fitted != model.config or new_ids:  # The base becomes the one with which the training began.
+        vocabulary.replace_tables(model, fitted, new_ids)
     _add_zeros(model, config, config.saved_tensors(fitted), adapter.base_tensors)
     model.load_weights({name: array for name, array in adapter.tensors.items() if name.endswith(FACTORS)})
     model.saved_weights.load(model, adapter.base_tensors)
@@ -107,25 +117,15 @@ def _check_adaptable(model: DecoderModel) -> None:
         raise UserError("The model already has an adapter. Merge that one first, with lora.merge.")
 
 
-def _check_not_quantized(model: DecoderModel, names: Collection[str]) -> None:
-    projections = shapes.projection_shapes(model.config) if model.quantization else {}
-    if quantized := [name for name in names if name.removesuffix(".weight") in projections]:
-        raise UserError(
-            f"The adapter holds all of {listed(quantized, 3)}, but the projections are quantized "
-            f"({model.quantization}). Leave them out of modules_to_save, or remove weight_quantize_algo."
-        )
-
-
 def _with_new_tokens(config: LoRAConfig, model: DecoderModel) -> LoRAConfig:
     """The stored base lacks the rows of new tokens, so the adapter trains and holds the tables."""
-    names = tables.tables_of(model.config) if model.has_new_tokens else ()
-    return config.also_saving(name.removesuffix(".weight") for name in names) if names else config
+    return config.with_tables(model.config) if model.has_new_tokens else config
 
 
 def _add_zeros(model: DecoderModel, config: LoRAConfig, trained: Collection[str], stored: Collection[str] = ()) -> None:
     """Add the factors. The base's tensors in `trained` and in `stored` become part of the adapter."""
     targets, kind = set(config.targets(model.config)), DoRAAdapter if config.use_dora else LowRankAdapter
-    _check_not_quantized(model, trained)
+    check_not_quantized(trained, model.config, model.quantization)
     for parameter in model.parameters():
         parameter.stop_gradient = True
     for layer in model.sublayers():

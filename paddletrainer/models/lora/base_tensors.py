@@ -64,7 +64,7 @@ def read(path: Path, stored: Mapping[str, np.ndarray], settings: SettingsReader,
     if is_tied:
         both = [tensors[name] for name in tables.TABLES if name in tensors]
         is_apart = not keeps_tie and not named.isdisjoint({modules.EMBEDDING, modules.HEAD})
-        unties = is_apart or (len(both) == 2 and not np.array_equal(*both, equal_nan=True))
+        unties = is_apart or (len(both) == 2 and not np.array_equal(both[0], both[1], equal_nan=True))
         if not unties and shapes.HEAD in tensors:
             tensors[shapes.EMBEDDING] = tensors.pop(shapes.HEAD)
     # Beside a resized table, peft stores the two layers of its wrapper once more.

@@ -10,7 +10,7 @@ from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.lora import modules
 from paddletrainer.models.lora.modules import of_all_experts
 from paddletrainer.models.settings import SettingsReader
-from paddletrainer.models.weights import shapes
+from paddletrainer.models.weights import shapes, tables
 
 # The first word is peft's, and the second LLaMA-Factory's.
 _EVERY_PROJECTION = ("all-linear", "all")
@@ -104,8 +104,9 @@ class LoRAConfig:
             )
         return names
 
-    def also_saving(self, paths: Iterable[str]) -> "LoRAConfig":
-        """Return these settings with more `modules_to_save`."""
+    def with_tables(self, config: DecoderConfig) -> "LoRAConfig":
+        """Return these settings with the token embedding and the head among `modules_to_save`."""
+        paths = [name.removesuffix(".weight") for name in tables.tables_of(config)]
         return replace(self, modules_to_save=[*dict.fromkeys([*_listed(self.modules_to_save), *paths])])
 
     def _named_projections(self, paths: list[str], config: DecoderConfig) -> set[str]:

@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from paddletrainer.distributed.shard import Box
 from paddletrainer.errors import UserError
+from paddletrainer.io.tensor_maps import listed
 from paddletrainer.models import families
 from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.specs.quantization import Quantization
 from paddletrainer.models.weights import shapes, untrained
 
 EMBEDDING, HEAD, SCORE = "model.embed_tokens", "lm_head", "score"
@@ -37,7 +39,8 @@ def is_inside(name: str, modules: Collection[str]) -> bool:
 
 def spellings(paths: Iterable[str], config: DecoderConfig) -> dict[str, str]:
     """Map each name that a library has for one of `paths` to that path."""
-    family, known = families.FAMILIES[config.model_type], {}
+    family = families.FAMILIES[config.model_type]
+    known: dict[str, str] = {}
     for path in paths:
         names = [path, family.hugging_face.stored(path), family.paddlenlp.stored(path)]
         if config.is_multimodal and path.startswith("model."):
@@ -69,6 +72,16 @@ def partly_covered(modules: Collection[str], config: DecoderConfig) -> Iterator[
         for boxes in part.parameters(path, range).values():
             if len({is_inside(box.name, modules) for box in boxes}) > 1:
                 yield [*dict.fromkeys(box.name for box in boxes)]
+
+
+def check_not_quantized(names: Iterable[str], config: DecoderConfig, quantization: Quantization | None) -> None:
+    """Refuse an adapter that would hold the whole of a quantized weight."""
+    projections = shapes.projection_shapes(config) if quantization else {}
+    if quantized := [name for name in names if name.removesuffix(".weight") in projections]:
+        raise UserError(
+            f"The adapter holds all of {listed(quantized, 3)}, but the projections are quantized "
+            f"({quantization}). Leave them out of modules_to_save, or remove weight_quantize_algo."
+        )
 
 
 def magnitude_boxes(of_b: Iterable[Box]) -> list[Box]:

@@ -26,6 +26,8 @@ class PassSizes:
     #: The length of the longest sample.
     length: int
     lora_rank: int = 0
+    lora_dropout: bool = False
+    use_dora: bool = False
     weight_size: int = 4
     product_size: int = 4
     on_cpu: bool = False
@@ -121,7 +123,8 @@ class LinearSpec(PartSpec):
     def kept_bytes(self, sizes: PassSizes, layout: Layout) -> int:
         """Count the 16-bit copy of a float32 weight, and what an adapter keeps.
 
-        An adapter keeps `x @ A`, its B padded to all projections, and under tensor parallel a copy of A.
+        An adapter keeps `x @ A`, its B padded to all projections, and under tensor parallel a copy of A. Its dropout
+        keeps a mask and what is left of x, and DoRA keeps the result.
         """
         cast = 0 if sizes.quantization else sizes.cast_size * self.inputs * self.outputs // layout.tensor
         if not sizes.lora_rank:
@@ -129,7 +132,10 @@ class LinearSpec(PartSpec):
         boxes = self.parameters("", share_of(layout.tensor - 1, layout.tensor))["weight"]
         inputs, outputs = boxes[0].shape[0], sum(box.shape[1] for box in boxes)
         per_rank = sizes.tokens + outputs + inputs * (layout.tensor > 1)
-        return cast + sizes.product_size * sizes.lora_rank * len(self.projections) * per_rank
+        per_token = (
+            sizes.lora_dropout * inputs * (sizes.product_size + 1) + sizes.use_dora * outputs * sizes.product_size
+        )
+        return cast + sizes.product_size * sizes.lora_rank * len(self.projections) * per_rank + sizes.tokens * per_token
 
     def _rows(self, name: str, width: int, share: Share) -> Box:
         rows = share(self.inputs) if self.row_parallel else range(self.inputs)

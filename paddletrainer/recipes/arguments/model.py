@@ -27,6 +27,9 @@ class ModelArguments(Settings):
     router_bias_update_rate: float | None = setting(
         None, "How far each update moves the routers' correction biases. Unset, the config's rate or 0.", at_least=0
     )
+    new_tokens: list[str] | None = setting(None, "Tokens to add to the tokenizer. Their embeddings are trained.")
+    additional_special_tokens: list[str] | None = setting(None, "The same for special tokens, which decoding may skip.")
+    new_special_tokens_path: str | None = setting(None, "A text file with one such special token on each line.")
 
 
 @dataclass

@@ -14,6 +14,7 @@ from paddletrainer.models import AutoConfig, DecoderConfig
 from paddletrainer.models.specs.quantization import Quantization
 from paddletrainer.optimization.catalog import OPTIMIZERS
 from paddletrainer.recipes.arguments import RecipeArguments, RowArguments
+from paddletrainer.recipes.check.adapters import AdapterParts
 from paddletrainer.recipes.check.memory import Workload
 from paddletrainer.recipes.check.rounding import rounding_warnings
 from paddletrainer.recipes.check.rows import Survey, rough_tokenizer, survey
@@ -38,6 +39,8 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     quantization: Quantization | None = None
+    adapter: AdapterParts | None = None
+    lora_dropout: bool = False
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -72,6 +75,9 @@ class Job:
             recompute=args.recompute,
             recompute_plan=args.recompute_plan,
             lora_rank=self.lora_rank,
+            adapter=self.adapter,
+            lora_dropout=self.lora_dropout,
+            use_dora=bool(self.adapter and self.adapter.use_dora),
             quantization=self.quantization if self.lora_rank else None,
             weight_size=2 if level == "O2" else 4,
             gradient_size=2 if level == "O2" and not args.amp_master_grad else 4,
@@ -137,8 +143,9 @@ def _check_run(job: Job, recipe: Recipe) -> None:
             job.config = recipe.start.as_loaded(job.config)
             recipe.start.check(job.config)
         with job.attempt():
-            if adapter := recipe.start.read_adapter(job.config):
-                job.lora_rank = adapter.config.r
+            if adapter := recipe.start.planned_adapter(job.config):
+                job.lora_rank, job.lora_dropout = adapter.r, adapter.lora_dropout > 0
+                job.adapter = AdapterParts.of(adapter, job.config)
 
 
 def _tokenizer(job: Job, recipe: Recipe, rough: Tokenizer) -> Tokenizer | None:

@@ -11,6 +11,7 @@ from paddletrainer.models.specs.decoder import ModelSpec
 from paddletrainer.models.specs.parts import PassSizes
 from paddletrainer.models.specs.recompute import RecomputePlan, activation_bytes
 from paddletrainer.optimization.catalog import OPTIMIZERS, OptimizerSpec
+from paddletrainer.recipes.check.adapters import AdapterParts
 from paddletrainer.recipes.check.pipeline_ranks import PipelineRank, PipelineRanks, Unit
 from paddletrainer.recipes.check.quantized import dequantizing_bytes
 from paddletrainer.recipes.check.weights import Compression, Tally, Weights, layer_weights, sharding_ranks
@@ -30,11 +31,13 @@ class Workload(PassSizes):
     optimizer: OptimizerSpec = field(default=OPTIMIZERS["adamw"], hash=False)
     offloads_optimizer: bool = False
     recompute_plan: RecomputePlan = field(default_factory=RecomputePlan)
+    adapter: AdapterParts | None = None
     #: Copies of a workload share this, since `check` makes one for each layout.
     pipeline_ranks: PipelineRanks = field(default=None, compare=False, repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pipeline_ranks", self.pipeline_ranks or PipelineRanks(self.config.spec()))
+        ranks = self.pipeline_ranks or PipelineRanks(self.config.spec(), self.adapter)
+        object.__setattr__(self, "pipeline_ranks", ranks)
 
     @property
     def spec(self) -> ModelSpec:
@@ -111,7 +114,8 @@ def _rank(work: Workload, layout: Layout, rank: PipelineRank) -> Memory:
     optimizer = round(updated * (state_bytes + (4 if work.weight_size == 2 else 0)))
 
     kept, in_layer = _layer_activations(work, layout, rank)
-    in_head = rank.ends.working_bytes(work.of_one_rank(layout), layout)
+    sizes, trains_head = work.of_one_rank(layout), work.adapter and work.adapter.trains_head
+    in_head = rank.ends.working_bytes(replace(sizes, lora_rank=0) if trains_head else sizes, layout)
     in_flight = _micro_batches_in_flight(work, layout, rank.index)
     all_kept, (for_head, for_layer) = round(kept * in_flight), _sharding_buffers(work, layout, rank)
     activations = all_kept + max(in_head, in_layer)

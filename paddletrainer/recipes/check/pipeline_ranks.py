@@ -8,6 +8,7 @@ from typing import NamedTuple
 from paddletrainer.distributed.layout import Layout
 from paddletrainer.models.specs.decoder import LayerSpec, ModelSpec
 from paddletrainer.models.specs.recompute import RecomputePlan
+from paddletrainer.recipes.check.adapters import AdapterParts
 from paddletrainer.recipes.check.weights import Compression, Weights, count_weights, layer_weights
 
 
@@ -19,7 +20,8 @@ class Unit(NamedTuple):
 
 
 class PipelineRank:
-    def __init__(self, model: ModelSpec, layout: Layout, index: int) -> None:
+    def __init__(self, model: ModelSpec, layout: Layout, index: int, adapter: AdapterParts | None) -> None:
+        self.adapter = adapter
         self.index, self._held = index, model.held_by(layout, index)
         self._stages = model.stages(layout, index).values()
         #: How often the rank holds each kind of layer, and the parts that it holds beside its layers.
@@ -35,8 +37,11 @@ class PipelineRank:
         return self._units[plan]
 
     def weights(self, layout: Layout, lora_rank: int = 0, compression: Compression | None = None) -> Weights:
-        """Count the parameters, or with a `lora_rank` the adapters, which only the layers have."""
-        if (key := (layout.tensor, layout.expert, lora_rank, compression)) not in self._weights:
+        """Count the parameters, or with a `lora_rank` those that an adapter trains."""
+        key = layout.tensor, layout.expert, lora_rank, compression
+        if key not in self._weights and lora_rank and self.adapter:
+            self._weights[key] = count_weights(self._held, *key, self.adapter)
+        if key not in self._weights:
             counted = [(layer_weights(layer, *key), count) for layer, count in self.layers.items()]
             self._weights[key] = Weights.of([*counted, (count_weights(self.ends, *key), 1)])
         return self._weights[key]
@@ -45,18 +50,19 @@ class PipelineRank:
 class PipelineRanks:
     """The ranks of one model, for each number of stages."""
 
-    def __init__(self, model: ModelSpec) -> None:
-        self.model = model
+    def __init__(self, model: ModelSpec, adapter: AdapterParts | None = None) -> None:
+        self.model, self._adapter = model, adapter
         self._distinct: dict[tuple[int, int, RecomputePlan | None], list[PipelineRank]] = {}
         self._all: dict[tuple[int, int], list[PipelineRank]] = {}
 
     def distinct(self, layout: Layout, plan: RecomputePlan | None) -> list[PipelineRank]:
         """Leave out a rank that does the same as an earlier one, which has more micro-batches under way."""
         if (stages := (layout.pipeline, layout.virtual_stages)) not in self._all:
-            self._all[stages] = [PipelineRank(self.model, layout, index) for index in range(layout.pipeline)]
+            self._all[stages] = [PipelineRank(self.model, layout, i, self._adapter) for i in range(layout.pipeline)]
         if (key := (*stages, plan)) not in self._distinct:
             kinds: dict[Hashable, PipelineRank] = {}
             for rank in self._all[stages]:
-                kinds.setdefault((*rank.ends.children(), *rank.units(plan).items()), rank)
+                adapted = self._adapter and rank.weights(Layout(), 1)  # Equal layers may differ in their adapters.
+                kinds.setdefault((*rank.ends.children(), *rank.units(plan).items(), adapted), rank)
             self._distinct[key] = list(kinds.values())
         return self._distinct[key]

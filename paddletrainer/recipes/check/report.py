@@ -46,6 +46,9 @@ def summarize(
         "model": config and config.model_type,
         "parameters": parameters,
         "active_parameters": config and parameters and parameters - idle_parameters(config.spec()),
+        "adapter_parameters": count_weights(config.spec(), lora_rank=job.lora_rank, adapter=job.adapter).total
+        if config and job.lora_rank
+        else None,
         "processes": args.world_size,
         "machines": cluster.machines,
         "layout": None if _LAYOUT_SETTINGS.intersection(found.invalid) else str(args.layout),

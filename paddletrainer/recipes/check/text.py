@@ -39,7 +39,8 @@ def as_text(summary: dict[str, Any]) -> str:
 
 def _model_line(summary: dict[str, Any]) -> str:
     total, active = summary["parameters"], summary["active_parameters"]
-    return f"{summary['model']}, {total:,} parameters" + f", of which a token uses {active:,}" * (active < total)
+    line = f"{summary['model']}, {total:,} parameters" + f", of which a token uses {active:,}" * (active < total)
+    return f"{line}; an adapter trains {trained:,}" if (trained := summary["adapter_parameters"]) else line
 
 
 def _memory_lines(summary: dict[str, Any]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from paddletrainer.distributed.layout import Layout
 from paddletrainer.models.specs.experts import GroupedLinearSpec
 from paddletrainer.models.specs.parts import LinearSpec, PartSpec, share_of
 from paddletrainer.models.specs.quantization import Quantization
+from paddletrainer.recipes.check.adapters import AdapterParts
 
 # Stage 3 does not slice parameters up to this size. The engine's own constant cannot be imported without Paddle.
 LARGEST_UNSLICED = 1024
@@ -75,6 +76,7 @@ def count_weights(
     expert_ranks: int = 1,
     lora_rank: int = 0,
     compression: Compression | None = None,
+    adapter: AdapterParts | None = None,
 ) -> Weights:
     """Count the parameters, or with a `lora_rank` the adapters. Tied parameters count once."""
     common: dict[str, int] = {}
@@ -83,7 +85,9 @@ def count_weights(
         sizes, ranks = (routed, expert_ranks) if isinstance(part, GroupedLinearSpec) else (common, tensor_ranks)
         share = share_of(ranks - 1, ranks)
         parameters = {} if lora_rank else part.parameters(path, share)
-        if lora_rank and isinstance(part, LinearSpec | GroupedLinearSpec):
+        if lora_rank and adapter:
+            parameters = {boxes[0].name: boxes for boxes in adapter.parameters(part, path, share, lora_rank)}
+        elif lora_rank and isinstance(part, LinearSpec | GroupedLinearSpec):
             parameters = part.lora_parameters(path, share, lora_rank, part.paths(path))
         sizes |= {boxes[0].name: sum(box.size for box in boxes) for boxes in parameters.values()}
         if compression and not lora_rank and isinstance(part, LinearSpec | GroupedLinearSpec):

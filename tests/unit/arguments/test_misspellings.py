@@ -29,11 +29,12 @@ MEANT = {
     "grad_accum_steps": "gradient_accumulation_steps",
     "use_rslora": "rslora",
     "lora_r": "lora_rank",
+    "lora_target": "target_modules",
     "cutoff_len": "max_length",
     "max_seq_lenght": "max_length",
     "packng": "zero_padding",
 }
-UNRELATED = """lora_dropout lora_target use_dora dora qlora adam_beta3 fp8 tf32 min_length max_target_length max_samples
+UNRELATED = """qlora adam_beta3 fp8 tf32 min_length max_target_length max_samples
     loss_scale galore_rank vit_lr train_dataset_prob eval_dataset_type stage use_flash_atention
     neftune_alpha unified_checkpont to_statik global_batch_size save_safetensors"""
 
