@@ -39,7 +39,16 @@ def prepare(file):
     flags = ["--model_name_or_path", MODEL, "--dataset_name_or_path", str(file), "--data_cache", f"{file}.cache"]
     with planning(1):
         parsed = PdArgumentParser(finetune.ARGUMENTS).parse_command(
-            [*flags, "--output_dir", "unused", "--do_train", "--zero_padding", "--greedy_zero_padding"]
+            [
+                *flags,
+                "--output_dir",
+                "unused",
+                "--do_train",
+                "--dataset_num_proc",
+                "1",
+                "--zero_padding",
+                "--greedy_zero_padding",
+            ]
         )
     started = time.process_time()
     (recipe := finetune.Finetune(parsed)).prepare()

@@ -44,11 +44,7 @@ def _data_set(name: str, field: str, split: str, cache: Path, suffixes: Collecti
     if not _exists(name) and (match := _WITH_LIMIT.fullmatch(name)):
         name, limit = match[1], int(match[2])
     if not _exists(name) and (on_hub := HubName.parse(name)):
-        if (
-            field == ALL_SPLITS_FIELD
-            and split != "train"
-            and (on_hub.split or Path(on_hub.subset or "").suffix in SUFFIXES)
-        ):
+        if field == ALL_SPLITS_FIELD and split != "train" and not on_hub.has_splits:
             raise UserError(f"{field}: {name} is all training data. Set {split}_dataset_path.")
         files, commit = hub_files(on_hub, split, field, cache)
         return DataSet(name, files, limit, commit)

@@ -95,6 +95,11 @@ def format_of(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
+def is_like_data_file(file: Path) -> bool:
+    """Return whether the name ends like that of a file of data, even one whose format is not read."""
+    return format_of(file) in (*SUFFIXES, ".txt", *_BY_SUFFIX)
+
+
 def why_unsupported(file: Path) -> str | None:
     """Return a message for a file whose name shows a format that is not read."""
     kind = _BY_SUFFIX.get(format_of(file))

@@ -9,16 +9,18 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from paddletrainer.data.records.folders import check_shards
-from paddletrainer.data.records.formats import SUFFIXES, check_format, format_of, why_unsupported
+from paddletrainer.data.records.formats import check_format, is_like_data_file
 from paddletrainer.data.records.hub_layout import HubLayout
 from paddletrainer.errors import UserError
 from paddletrainer.io.json_file import read_json, write_json
 from paddletrainer.monitoring.messages import notice, warn_once
 
 _NAME = re.compile(
-    r"(?P<prefix>hf://datasets/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w.+/-]*))?"
+    r"(hf://datasets/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w.+/-]*))?"
     r"(:(?P<subset>[^:]*)(:(?P<split>[\w.-]+))?)?"
 )
+# pandas and DuckDB name a file in this form.
+_BEFORE_PATH = re.compile(r"^(hf://datasets/[\w.-]+/[\w.-]+)/")
 _TIMEOUT_SECONDS = 10
 
 
@@ -33,13 +35,16 @@ class HubName(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "HubName | None":
         """Return None for what looks more like a mistyped path, so that the hub is not asked about it."""
-        if not (match := _NAME.fullmatch(text)):
+        if not (match := _NAME.fullmatch(_BEFORE_PATH.sub(r"\1:", text))):
             return None
-        path = Path(match["repository"])
-        is_like_file = format_of(path) in (*SUFFIXES, ".txt") or why_unsupported(path)
-        if text == match["repository"] and (is_like_file or path.parent.is_dir()):
+        if text == match["repository"] and (is_like_data_file(Path(text)) or Path(text).parent.is_dir()):
             return None
         return cls(match["repository"], match["revision"], match["subset"] or None, match["split"])
+
+    @property
+    def has_splits(self) -> bool:
+        """Return whether the name leaves the split open."""
+        return not (self.split or is_like_data_file(Path(self.subset or "")))
 
 
 def hub_files(name: HubName, split: str, field: str, cache: Path) -> tuple[list[Path], str]:
@@ -60,7 +65,7 @@ def _layout(repository: str, revision: str | None, cache: Path) -> HubLayout:
     """Ask the hub, or else take its last answer. The downloaded files alone do not show whether some are missing."""
     import huggingface_hub as hub  # It is slow to import, and files do not need it.
 
-    stored = cache / "hub" / f"{quote(f'{repository}@{revision or str()}', safe='')}.json"
+    stored = cache / "hub" / quote(f"{repository}@{revision}.json", safe="")
     try:
         info = hub.dataset_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # The errors of the hub's HTTP library have no base class in common with its own.

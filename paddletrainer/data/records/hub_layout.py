@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paddletrainer.data.records.folders import DESCRIPTIONS
-from paddletrainer.data.records.formats import SUFFIXES, format_of, why_unsupported
+from paddletrainer.data.records.formats import SUFFIXES, format_of, is_like_data_file, why_unsupported
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring.messages import warn_once
 
@@ -124,8 +124,7 @@ def _split_in(text: str) -> str | None:
 def _may_hold_rows(file: str) -> bool:
     path = Path(file)
     is_hidden = any(part.startswith((".", "__")) for part in path.parts)
-    is_data = format_of(path) in (*SUFFIXES, ".txt") or why_unsupported(path)
-    return bool(is_data) and not is_hidden and path.name not in (*DESCRIPTIONS, "config.json")
+    return is_like_data_file(path) and not is_hidden and path.name not in (*DESCRIPTIONS, "config.json")
 
 
 def _matcher(pattern: str) -> Callable[[str], Any]:

@@ -27,7 +27,10 @@ class Mixture:
     def draws(self, names: Sequence[str], sizes: Sequence[int]) -> list[int]:
         """Return how many rows each data set gives to an epoch, if it has `sizes` rows."""
         if 0 in sizes:
-            raise UserError(f"{names[sizes.index(0)]} has no rows to learn from. Remove it, or give it the weight 0.")
+            raise UserError(
+                f"{names[sizes.index(0)]} has no rows to learn from: it is empty, or they are all dropped or in the "
+                "dev split. Remove it, or give it the weight 0."
+            )
         shares = np.divide(self.weights, sum(self.weights))
         ends = np.divide(sizes, shares)
         total = self.rows or (ends.min() if self.strategy == "interleave_under" else ends.max())

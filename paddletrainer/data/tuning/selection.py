@@ -68,7 +68,9 @@ class Selection:
         """The dev rows are those of the lowest ranks. Equal rows have equal ranks, so they are never divided."""
         records = (record for data_set in self.data_sets for record in self._read(data_set, columns, counts))
         ranks = np.sort(np.fromiter((_rank(record, columns) for record in records), np.int64))
-        last = int(ranks[max(round(self.dev_share * len(ranks)), 1) - 1]) if len(ranks) else 0
+        if not len(ranks):
+            raise UserError(f"{self} has no rows to learn from.")
+        last = int(ranks[max(round(self.dev_share * len(ranks)), 1) - 1])
         if (held_out := np.count_nonzero(ranks <= last)) == len(ranks):
             raise UserError(
                 f"dev_share is {self.dev_share}, which leaves none of the {len(ranks):,} rows of {self} to train on. "

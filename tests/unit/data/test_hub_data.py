@@ -136,6 +136,7 @@ def test_subsets_splits_files_and_revisions_mix_with_local_files(server, tmp_pat
         ("someone/rows@v9", "at the revision 'v9'"),
         ("someone/rows:hard", "no split 'dev'. .* Or set dev_share"),
         ("someone/rows:hard:test", "is all training data"),
+        ("hf://datasets/someone/rows/hard/test-0.jsonl", "is all training data"),
     ],
 )
 def test_what_the_hub_lacks_is_named(server, tmp_path, name, message):
