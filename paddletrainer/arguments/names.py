@@ -33,6 +33,11 @@ _OTHER_NAMES = {
     "train_dataset_path input_dir": "train_file train_data train_path train_dataset train_data_path",
     "dev_dataset_path": "validation_file eval_file dev_file eval_dataset val_dataset val_dataset_path eval_data_path",
     "test_dataset_path": "test_file test_dataset",
+    "train_dataset_prob": "interleave_probs interleave_prob",
+    "dev_share": "val_size val_set_size split_dataset_ratio validation_split_percentage",
+    "max_train_samples": "max_samples",
+    "rename_columns": "columns text_column_name",
+    "dataset_num_proc": "preprocessing_num_workers dataset_processes",
     "data_encoding": "encoding",
     "data_cache": "data_cache_path tokenized_path",
     "max_length max_seq_len max_seq_length": """max_length max_seq_length max_seq_len cutoff_len model_max_length
