@@ -47,8 +47,8 @@ def as_config(kind: type[Config], args: Any) -> Config:
             f"{type(args).__name__} has settings that {kind.__name__} lacks: {', '.join(unknown)}. "
             f"Derive it from {kind.__name__}."
         )
-    names = (field.name for field in fields(args) if field.init and field.name not in _NOT_COPIED)
-    return kind(**{name: getattr(args, name) for name in names})
+    values = {field.name: getattr(args, field.name) for field in fields(args) if field.init}
+    return kind(**{name: value for name, value in values.items() if value is not None and name not in _NOT_COPIED})
 
 
 def as_groups(config: FlatConfig, kinds: Sequence[type]) -> list[Any]:

@@ -11,7 +11,7 @@ import pytest
 from paddletrainer import Trainer, TrainerCallback
 from paddletrainer.distributed import topology
 from paddletrainer.engine.pipeline import links, passes
-from paddletrainer.recipes.dpo.trainer import PreferenceTrainer
+from paddletrainer.recipes.dpo.trainer import DPOTrainer
 from tests import simulator, tuning_runs
 from tests.equivalence import decoder_runs, own_model
 from tests.equivalence.layouts import arguments, parse, run_on
@@ -66,13 +66,13 @@ def test_a_pipeline_layer_with_tied_weights_reads_the_device_once(layout, tmp_pa
 
 
 def count_dpo(layout, folder):
-    counting, train = Counting(), PreferenceTrainer.train
+    counting, train = Counting(), DPOTrainer.train
 
     def train_and_count(trainer, *args, **kwargs):
         trainer.add_callback(counting)
         return train(trainer, *args, **kwargs)
 
-    with mock.patch.object(PreferenceTrainer, "train", train_and_count):
+    with mock.patch.object(DPOTrainer, "train", train_and_count):
         sizes = {"max_seq_len": 44, "max_steps": 2, "per_device_train_batch_size": 1}
         tuning_runs.run("dpo", folder, "output", **sizes, **parse(layout)[2])
     return counting.second_update()

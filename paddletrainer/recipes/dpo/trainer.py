@@ -8,7 +8,7 @@ import paddle
 
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.backend.tensors import upload
-from paddletrainer.callbacks.ema import EMACallback
+from paddletrainer.callbacks.base import TrainerCallback
 from paddletrainer.checkpoint.agreement import writing
 from paddletrainer.data.loading.order import Batching
 from paddletrainer.data.loading.update_batches import UpdateBatcher
@@ -89,7 +89,7 @@ class DPOTrainer(TuningTrainer):
         # No callback and no hook of the user's may change these, as an average of the weights would.
         earlier = self.preprocess_logits_for_metrics, self.callback_handler.callbacks
         self._is_scoring, self.preprocess_logits_for_metrics = True, None
-        self.callback_handler.callbacks = [each for each in earlier[1] if not isinstance(each, EMACallback)]
+        self.callback_handler.callbacks = [each for each in earlier[1] if not _changes_evaluation(each)]
         try:
             output = self.evaluation_loop(self.get_test_dataloader(rows), "Prediction", prediction_loss_only=False)
         finally:
@@ -130,9 +130,6 @@ class DPOTrainer(TuningTrainer):
         return float(tokens / answers)
 
 
-PreferenceTrainer = DPOTrainer
-
-
 class _PairBatcher(UpdateBatcher):
     """Tells each micro-batch the mean length of the chosen answers in its whole update."""
 
@@ -142,6 +139,11 @@ class _PairBatcher(UpdateBatcher):
     def use_more(self, batch: UpdateBatch, totals: list[float]) -> None:
         for micro_batch in batch.batches:
             micro_batch.inputs = {**micro_batch.inputs, "chosen_length": totals[0] / batch.items}
+
+
+def _changes_evaluation(callback: Any) -> bool:
+    plain = TrainerCallback.while_evaluating
+    return getattr(type(callback), "while_evaluating", plain) is not plain
 
 
 def _scores(model: paddle.nn.Layer, inputs: Any) -> Any:

@@ -19,8 +19,8 @@ from paddletrainer import (
     TrainerCallback,
     TrainingArguments,
     UserError,
+    encode_conversation,
 )
-from paddletrainer.data.tuning.one_conversation import encode_conversation
 from paddletrainer.models import (
     AutoConfig,
     AutoModelForCausalLM,
