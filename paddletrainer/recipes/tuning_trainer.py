@@ -85,14 +85,10 @@ class TuningTrainer(Trainer):
             callbacks,
             optimizers,
             preprocess_logits_for_metrics,
+            processing_class=recipe.tokenizer,
         )
         if self._is_scripted:
             recipe.finish_set_up(self)
-
-    @property
-    def processing_class(self) -> Any:
-        """The tokenizer, by its name in transformers."""
-        return self.tokenizer
 
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
