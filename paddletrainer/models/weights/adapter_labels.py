@@ -9,7 +9,8 @@ from paddletrainer.errors import UserError
 from paddletrainer.io.json_file import read_json, write_json
 from paddletrainer.io.tensor_file import TensorFile
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.labels import CLASSIFIER
+from paddletrainer.models.labels import CLASSIFIER, read_labels
+from paddletrainer.models.settings import SettingsReader
 from paddletrainer.models.weights import shapes
 
 #: It is not called config.json, which would make other tools take the folder for a whole model.
@@ -30,7 +31,11 @@ def is_classifier(folder: Path | None) -> bool:
 def read(folder: Path, with_weights: Callable[[], Path | None]) -> dict[str, Any]:
     """Return the settings that the adapter changes in its base's config. `with_weights` may download the adapter."""
     if (folder / FILE).is_file():
-        return read_json(folder / FILE) | {"architectures": [CLASSIFIER]}
+        settings = SettingsReader(read_json(folder / FILE), str(folder / FILE))
+        own = read_labels(settings).settings() | {"pad_token_id": settings.count("pad_token_id", None, least=-1)}
+        settings.ignore(["label2id"])
+        settings.refuse_the_rest()
+        return own | {"architectures": [CLASSIFIER]}
     stored = TensorFile((with_weights() or folder) / _PEFT_FILE)
     if not (name := next((name for name in stored if name.endswith(f".{shapes.SCORE}")), None)):
         raise UserError(f"The adapter in {folder} has the task_type SEQ_CLS, but no {shapes.SCORE}. Save it again.")

@@ -68,7 +68,7 @@ class Reward(TuningRecipe):
         """Make the model and the tokenizer agree, because transformers finds the end of a padded text by this id."""
         tokenizer = self.tokenizer
         assert tokenizer is not None, "The encoder needs one."
-        if tokenizer.pad_token_id is None and tokenizer.eos_token:
+        if tokenizer.pad_token is None and tokenizer.eos_token:
             notice(f"The tokenizer has no pad token, so its EOS, {tokenizer.eos_token}, is saved as that.")
             tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token})
         if tokenizer.pad_token_id in (None, config.pad_token_id):

@@ -75,7 +75,8 @@ def test_the_first_updates_are_those_of_trl(trl_reward, name, tmp_path):
     for key in LOGS:
         np.testing.assert_allclose(history(output, key), expected[key], atol=1e-4, rtol=1e-4 * (key == "grad_norm"))
     model = AutoModelForSequenceClassification.from_pretrained(output)
-    assert model.config.pad_token_id == AutoTokenizer.from_pretrained(output).pad_token_id == expected["pad_token_id"]
+    tokenizer = AutoTokenizer.from_pretrained(output)
+    assert model.config.pad_token_id == tokenizer.convert_tokens_to_ids(tokenizer.pad_token) == expected["pad_token_id"]
     tiny.assert_close([tiny.logits(model, [ids]).item() for ids in expected["ids"]], expected["rewards"], 1e-4)
 
 
