@@ -207,6 +207,8 @@ class Trainer:
         """Return the loss of a batch, or `(loss, outputs)`."""
         outputs, labels = model_calls.call_model(self, model, inputs)
         if self.criterion is not None:
+            if protocols.offers(self.model, protocols.SupportsCriterionInputs):
+                outputs, labels = self.model.criterion_inputs(outputs, labels)
             outputs = (objective.loss_of(self.criterion(outputs, labels)), outputs)
         if self.args.past_index >= 0:
             self._past = outputs[self.args.past_index]

@@ -19,6 +19,11 @@ class SupportsTrainingInputs(Protocol):
         """Return the batch to call the model with when only the loss will be read."""
 
 
+class SupportsCriterionInputs(Protocol):
+    def criterion_inputs(self, outputs: Any, labels: Any, /) -> tuple[Any, Any]:
+        """Return the two arguments with which to call a criterion."""
+
+
 class SupportsFlopCount(Protocol):
     def flops_per_token(self, length: int, /) -> float:
         """Return the operations of the forward and backward passes for one token of a sample of this length."""

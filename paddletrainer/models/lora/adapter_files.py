@@ -21,7 +21,7 @@ from paddletrainer.models.lora.config import LoRAConfig
 from paddletrainer.models.lora.modules import FACTORS, MAGNITUDE, of_all_experts
 from paddletrainer.models.settings import SettingsReader
 from paddletrainer.models.specs.quantization import NF4, Quantization
-from paddletrainer.models.weights import hub, shapes, tables, untrained
+from paddletrainer.models.weights import adapter_labels, hub, shapes, tables, untrained
 from paddletrainer.models.weights.folder import read_generation, write_generation
 from paddletrainer.models.weights.paddlenlp_layout import unfused
 from paddletrainer.monitoring.messages import warn_once
@@ -168,6 +168,8 @@ def vocabulary_size(folder: Path, config: DecoderConfig) -> int:
 def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) -> Adapter:
     """Read an adapter of peft or of PaddleNLP, and check it against its base's config."""
     folder = hub.resolve(name_or_folder)
+    if adapter_labels.is_classifier(folder) and not config.classifier:
+        config.as_classifier().as_language_model()  # This raises the error that says so.
     config_file = _config_file(folder)
     reader = SettingsReader(read_json(config_file), str(config_file))
     settings = _read_settings(reader)

@@ -143,11 +143,14 @@ def test_a_classifiers_vocabulary_can_grow(tmp_path):
     tiny.assert_close(tiny.logits(loaded, [[5, size - 1]]), tiny.logits(model, [[5, size - 1]]))
 
 
-def test_a_classifier_is_not_taken_for_a_language_model(saved):
+def test_a_classifier_is_not_taken_for_a_language_model(saved, tmp_path):
+    lora.attach(load()).save_pretrained(tmp_path)
     for attempt in (
         lambda: AutoModelForCausalLM.from_pretrained(saved),
         lambda: AutoModelForCausalLM.from_pretrained(saved, architectures=None),
         lambda: load().generate(IDS),
+        lambda: AutoModelForCausalLM.from_pretrained(tmp_path),
+        lambda: lora.load(tiny.load(), tmp_path),
     ):
         with pytest.raises(UserError, match="is a classifier or a reward model"):
             attempt()
@@ -184,13 +187,13 @@ def test_a_loss_on_an_early_state_alone_has_no_balance_loss_in_it():
     tiny.assert_close(*found)
 
 
-def train(folder, adapts, resume=None, **settings):
+def train(folder, adapts, resume=None, criterion=None, ignored=(0, 1, 5), **settings):
     model = load("llama3-tied", pad_token_id=0)
     model = lora.attach(model, LoRAConfig(r=2)) if adapts else model
-    rows = [{"input_ids": [3, 4 + index, 9], "label": -100 if index in (0, 1, 5) else index % 3} for index in range(12)]
+    rows = [{"input_ids": [3, 4 + index, 9], "label": -100 if index in ignored else index % 3} for index in range(12)]
     quiet = {"logging_steps": 1, "report_to": "none", "disable_tqdm": True, "dataloader_shuffle": False}
     args = TrainingArguments(str(folder), max_steps=3, learning_rate=1e-2, save_steps=2, **quiet | settings)
-    trainer = Trainer(model, args=args, train_dataset=rows)
+    trainer = Trainer(model, criterion, args, train_dataset=rows)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -216,3 +219,15 @@ def test_training_weighs_labelled_samples_resumes_exactly_and_exports(adapts, tm
     tiny.assert_close(
         tiny.logits(AutoModelForSequenceClassification.from_pretrained(tmp_path / "whole"), IDS), expected
     )
+
+
+def test_paddles_own_loss_serves_as_a_criterion(tmp_path):
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    _, losses = train(tmp_path / "criterion", False, criterion=paddle.nn.CrossEntropyLoss(), ignored=(), **split)
+    tiny.assert_close(losses, train(tmp_path / "own", False, ignored=(), per_device_train_batch_size=4)[1])
+
+
+def test_labels_that_are_text_get_their_cure(tmp_path):
+    args = TrainingArguments(str(tmp_path), report_to="none")
+    with pytest.raises(UserError, match="label2id"):
+        Trainer(load(), args=args, train_dataset=[{"input_ids": [3, 4], "label": "good"}]).train()
