@@ -185,7 +185,7 @@ def _read_files(folder: Path, config: DecoderConfig) -> tuple[Mapping[str, np.nd
     keys = {name: _find(naming.stored(name), naming.prefix, stored) for name in expected}
     if config.tie_word_embeddings and keys[shapes.EMBEDDING] not in stored and shapes.HEAD in stored:
         keys[shapes.EMBEDDING] = shapes.HEAD
-    _check_names(path, keys, stored)
+    _check_names(path, keys, stored, config)
     transposed = {f"{part}.weight" for part in shapes.projection_shapes(config) if naming.transposed}
     if is_paddlenlp and shapes.HEAD in expected and stored[shapes.HEAD].shape == expected[shapes.HEAD][::-1]:
         transposed.add(shapes.HEAD)
@@ -217,7 +217,7 @@ def _stored_name(name: str, naming: Naming, text_prefix: str | None) -> str:
 def _read_checkpoint(folder: Path, config: DecoderConfig) -> tuple[Mapping[str, np.ndarray], Mapping[str, np.ndarray]]:
     stored = reader.read_weights(folder)
     expected = _expected_shapes(folder, config, stored)
-    _check_names(folder, {name: name for name in expected}, stored)
+    _check_names(folder, {name: name for name in expected}, stored, config)
     _check_specs(folder, stored.specs, expected)
     return LazyTensors(expected, stored.__getitem__) if config.classifier else stored, stored
 
@@ -226,7 +226,7 @@ def _expected_shapes(
     folder: Path, config: DecoderConfig, stored: Mapping[str, np.ndarray]
 ) -> dict[str, tuple[int, ...]]:
     expected, head = shapes.whole_shapes(config), stored[shapes.SCORE].shape if shapes.SCORE in stored else None
-    if head and not config.classifier:  # Its config.json does not say so.
+    if head and not config.classifier and shapes.HEAD not in stored:  # Its config.json does not say so.
         config.as_classifier().as_language_model()
     if config.classifier and head != expected[shapes.SCORE]:
         own = read_config(folder).classifier
@@ -260,11 +260,11 @@ def _find(name: str, prefix: str, stored: Mapping[str, np.ndarray]) -> str:
     return name.removeprefix(prefix) if name not in stored and name.removeprefix(prefix) in stored else name
 
 
-def _check_names(path: Path, keys: Mapping[str, str], stored: Mapping[str, np.ndarray]) -> None:
+def _check_names(path: Path, keys: Mapping[str, str], stored: Mapping[str, np.ndarray], config: DecoderConfig) -> None:
     cure = "The config.json beside it must describe these weights."
     if missing := [name for name in keys.values() if name not in stored]:
         raise UserError(f"{path} lacks {listed(missing)}. {cure}")
-    used = {*keys.values(), shapes.HEAD, shapes.SCORE}
+    used = {*keys.values(), shapes.HEAD, *([shapes.SCORE] if config.classifier else [])}  # A head may be dropped.
     spare = (name for name in stored if name not in used and not name.endswith(_DERIVED))
     # Transformers stores empty matrices in place of a shared expert that the model does not have.
     if unused := [name for name in spare if stored[name].size]:
