@@ -90,6 +90,15 @@ class TuningTrainer(Trainer):
         if self._is_scripted:
             recipe.finish_set_up(self)
 
+    @property
+    def processing_class(self) -> Any:
+        """Another name of `tokenizer`, as in TRL."""
+        return self.tokenizer
+
+    @processing_class.setter
+    def processing_class(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
     ) -> TrainOutput:

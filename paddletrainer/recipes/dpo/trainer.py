@@ -113,8 +113,8 @@ class DPOTrainer(TuningTrainer):
             self.reference.follow(checkpoint)
             self.reference.score(self)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None, merge_tensor_parallel: bool = False) -> None:
-        super()._save(output_dir, state_dict, merge_tensor_parallel)
+    def _save(self, output_dir: str | None = None, *others: Any, **keywords: Any) -> None:
+        super()._save(output_dir, *others, **keywords)
         folder = Path(output_dir or self.args.output_dir)
         if self.is_world_process_zero():
             with writing(folder):
