@@ -70,11 +70,11 @@ class DPOTrainer(TuningTrainer):
         return (loss, scores) if return_outputs else loss
 
     def prediction_step(
-        self, model: paddle.nn.Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+        self, model: paddle.nn.Layer, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None, step: int = -1
     ) -> tuple[Any, Any, Any]:
         """Predict the pairs' log-probabilities. The reference's scores serve as the labels."""
         if prediction_loss_only:
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, step)
         slots, reference = sample_slots(inputs), np.asarray(inputs["reference"])
         with paddle.no_grad(), self.autocast_smart_context_manager():
             if self._is_scoring:
