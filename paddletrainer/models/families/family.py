@@ -32,6 +32,8 @@ PADDLENLP_ONLY = """
     use_fast_layer_norm use_flash_attention use_flash_attention_for_generation use_fused_dropout_add use_fused_linear
     use_fused_linear_cross_entropy use_fused_rms_norm use_fused_rope use_last_token_for_generation use_recompute
     use_single_model_implementation virtual_pp_degree
+    context_parallel_size enable_auto_parallel expert_model_parallel_size is_lora pipeline_model_parallel_size
+    recompute_method recompute_modules recompute_num_layers sep_parallel_size virtual_pipeline_model_parallel_size
 """.split()  # noqa: SIM905
 PADDLENLP_FIXED = {
     "alibi": False,

@@ -21,7 +21,7 @@ from paddletrainer.models.lora.config import LoRAConfig
 from paddletrainer.models.lora.modules import FACTORS, MAGNITUDE, of_all_experts
 from paddletrainer.models.settings import SettingsReader
 from paddletrainer.models.specs.quantization import NF4, Quantization
-from paddletrainer.models.weights import adapter_labels, hub, shapes, tables, untrained
+from paddletrainer.models.weights import adapter_labels, ernie_layout, hub, shapes, tables, untrained
 from paddletrainer.models.weights.folder import read_generation, write_generation
 from paddletrainer.models.weights.paddlenlp_layout import unfused
 from paddletrainer.monitoring.messages import warn_once
@@ -33,7 +33,7 @@ _PADDLENLP_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors
 _IGNORED_SETTINGS = """
     auto_mapping base_model_name_or_path dtype exclude_modules fan_in_fan_out head_dim
     inference_mode layers_pattern layers_to_transform megatron_core merge_weights qalora_group_size revision
-    runtime_config scaling target_modules task_type tensor_parallel_degree use_quick_lora
+    runtime_config scaling target_modules task_type tensor_model_parallel_size tensor_parallel_degree use_quick_lora
 """.split()  # noqa: SIM905
 # The weights file's metadata says whether the base was tied. Peft would warn of an unknown key in the config.
 _TIED = "tie_word_embeddings"
@@ -176,7 +176,11 @@ def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) 
     family = families.FAMILIES[config.model_type]
     by_peft = config_file.name == _PEFT_CONFIG
     path = _weights_file(folder, (_PEFT_FILE,) if by_peft else _PADDLENLP_FILES)
-    stored = _as_of_text_model(open_tensors(path)[0]) if by_peft else unfused(open_tensors(path)[0], config)
+    stored = open_tensors(path)[0]
+    if not by_peft and ernie_layout.is_used_by(stored):
+        stored = ernie_layout.adapter_as_paddlenlp(path, stored, config)
+    else:
+        stored = _as_of_text_model(stored) if by_peft else unfused(stored, config)
     if by_peft and config.mixture:
         settings, stored = fused_experts.with_separate_experts(settings, stored, reader, config.mixture.routed)
     own = base_tensors.read(path, stored, reader, config) if by_peft else base_tensors.Stored()

@@ -50,3 +50,21 @@ def as_hugging_face(path: Path, stored: Mapping[str, np.ndarray], config: Decode
         else:
             readers[plain] = functools.partial(read, name)
     return LazyTensors(readers, lambda name: readers[name]())
+
+
+def adapter_as_paddlenlp(path: Path, stored: Mapping[str, np.ndarray], config: DecoderConfig) -> dict[str, np.ndarray]:
+    """Convert an adapter that PaddleFormers has saved. The parts of a fused projection share its `lora_A`."""
+    if not is_ernie(config):
+        raise UserError(
+            f"{path} is an adapter in the layout of PaddleFormers, which is not implemented for {config.model_type}. "
+            "Merge it with `paddleformers-cli export`."
+        )
+    tensors = {}
+    for name, array in unfused(stored, config).items():
+        name = _PREFIX + name.removeprefix("model.") if name.startswith("model.") else name
+        if _FUSED in name:
+            halves = [array] * 2 if name.endswith(".lora_A") else np.array_split(array, 2, axis=-1)
+            tensors[name.replace(_FUSED, ".gate_proj.")], tensors[name.replace(_FUSED, ".up_proj.")] = halves
+        else:
+            tensors[name] = array
+    return tensors
