@@ -517,7 +517,8 @@ class Trainer:
         merge_tensor_parallel: bool = False,
         last_fc_to_hf: bool = False,
     ) -> None:
-        processors = [self.tokenizer, self.processing_class] if self.args.save_tokenizer else []
+        second = None if self.processing_class is self.tokenizer else self.processing_class
+        processors = [self.tokenizer, second] if self.args.save_tokenizer else []
         self._checkpoints.save_model(Path(output_dir or self.args.output_dir), self.engine, processors, state_dict)
 
     def _save_checkpoint(self, model: Layer, metrics: Any = None) -> None:

@@ -195,7 +195,7 @@ class DecoderModel(paddle.nn.Layer):
         `state_dict` holds whole tensors. A model that is spread over processes gets them from `Trainer.save_model`.
         """
         self._refuse_bare_quantization("saved")
-        wholes = self._whole_tensors() if state_dict is None else state_dict
+        wholes = self.whole_tensors() if state_dict is None else state_dict
         if self.lora_config:
             base = self.quantization, self.new_token_ids
             adapter_files.write_adapter(save_dir, self.config, self.lora_config, wholes, *base)
@@ -333,7 +333,8 @@ class DecoderModel(paddle.nn.Layer):
                 "Give it one with lora.attach, or load it without weight_quantize_algo."
             )
 
-    def _whole_tensors(self) -> Mapping[str, np.ndarray]:
+    def whole_tensors(self) -> Mapping[str, np.ndarray]:
+        """Return what `save_pretrained` writes: all weights, or the adapter. Each is read when it is looked up."""
         if self.topology.layout.splits_model:
             raise UserError("This process holds only a part of the model. Save it with Trainer.save_model.")
         saved = self.checkpoint_names()

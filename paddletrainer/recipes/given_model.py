@@ -38,7 +38,7 @@ def current_fingerprint(model: DecoderModel) -> str | None:
     """Identify the weights as they are now. If no rank can read them whole, they count as those that were loaded."""
     if model.quantization or model.topology.layout.splits_model:
         return model.weights_fingerprint
-    trained = fingerprint(model._whole_tensors())  # Under an adapter, these leave out the frozen base.
+    trained = fingerprint(model.whole_tensors())  # Under an adapter, these leave out the frozen base.
     return f"{model.weights_fingerprint}+{trained}" if model.lora_config else trained
 
 
@@ -129,7 +129,7 @@ class GivenModel(GivenTokenizer):
             return None
         if model.topology.layout.splits_model:
             return Adapter(model.lora_config, {})
-        return Adapter(model.lora_config, {name: array.copy() for name, array in model._whole_tensors().items()})
+        return Adapter(model.lora_config, {name: array.copy() for name, array in model.whole_tensors().items()})
 
 
 def _built_already(settings: str) -> str:
