@@ -8,6 +8,8 @@ from pathlib import Path
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.errors import UserError
 from paddletrainer.io.tensor_maps import listed
+from paddletrainer.models import DecoderConfig, LoRAConfig
+from paddletrainer.models.weights.tables import tables_of
 from paddletrainer.recipes.arguments import ModelArguments
 
 _COMMENTS = ("#", "//")
@@ -56,17 +58,17 @@ class NewTokens:
         ids = {token: grown.convert_tokens_to_ids(token) for token in (*self.special, *self.plain)}
         return {token: row for token, row in ids.items() if row >= rows or tokenizer.backend.token_to_id(token) is None}
 
-    def describe(self, new_ids: dict[str, int], has_adapter: bool) -> str:
+    def describe(self, new_ids: dict[str, int], adapter: LoRAConfig | None, config: DecoderConfig) -> str:
         sentences = []
         if new_ids:
             ids = _shown([f"{token} ({row})" for token, row in new_ids.items()])
             sentences.append(f"New tokens, with their ids: {ids}. Their rows start as the mean of the known ones.")
-        if new_ids and has_adapter:
+        if new_ids and adapter:
             sentences.append("So the embedding and the head are trained in full, and saved with the adapter.")
         if known := [token for token in (*self.special, *self.plain) if token not in new_ids]:
             sentences.append(f"The tokenizer has {_shown(known)} already, so their rows are kept.")
-        if known and has_adapter and not new_ids:
-            sentences.append("Under LoRA they are trained only if modules_to_save has embed_tokens and lm_head.")
+        if known and adapter and not set(tables_of(config)) <= set(adapter.saved_tensors(config)):
+            sentences.append("To train those under LoRA, name embed_tokens and lm_head in modules_to_save.")
         if self.comments:
             sentences.append(f"These lines of new_special_tokens_path are comments: {_shown(self.comments)}.")
         return " ".join(sentences)

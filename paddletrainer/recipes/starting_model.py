@@ -1,133 +1,35 @@
 """The model that a command starts from. Only `StartingModel.load` needs Paddle."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from paddletrainer.backend import devices
 from paddletrainer.callbacks.trackers import tracker_problems
 from paddletrainer.checkpoint import names
 from paddletrainer.checkpoint.folders import newest_first
 from paddletrainer.checkpoint.manifest import is_checkpoint
-from paddletrainer.data.tokenizer import Tokenizer, has_tokenizer
+from paddletrainer.data.tokenizer import has_tokenizer
 from paddletrainer.data.tokenizer.files import read_chat_template
-from paddletrainer.data.tokenizer.templates import read_chat_templates
 from paddletrainer.errors import UserError
 from paddletrainer.io.json_file import read_json
-from paddletrainer.models import AutoConfig, DecoderConfig, LoRAConfig, lora
+from paddletrainer.models import DecoderConfig, LoRAConfig, lora
 from paddletrainer.models.auto import build_random, load_pretrained
 from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.lora.modules import check_not_quantized
-from paddletrainer.models.weights import adapter_labels, folder, hub, shapes
-from paddletrainer.models.weights.origin import Origin, locate
+from paddletrainer.models.weights import adapter_labels, folder, shapes
 from paddletrainer.monitoring.messages import notice, warn_once
-from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.final_model import newer_checkpoints
-from paddletrainer.recipes.new_tokens import NewTokens
+from paddletrainer.recipes.named_model import NamedModel, with_rows
 from paddletrainer.recipes.output import RunFolder
 
 if TYPE_CHECKING:
     from paddletrainer.models.causal_lm import CausalLM
     from paddletrainer.trainer import Trainer
 
-_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
-_BALANCING = ("router_aux_loss_coef", "router_aux_loss_per_layer", "router_bias_update_rate")
 _ANY_WEIGHTS = ("*.safetensors", "*.pdparams", "pytorch_model*.bin")
-
-
-@dataclass
-class NamedModel:
-    """The base, the adapter and the tokenizer that the arguments name."""
-
-    source: ModelArguments
-    lora: LoRAArguments
-    #: Gives the config the head that the command needs, or refuses it.
-    with_head: Callable[[DecoderConfig], DecoderConfig] = field(default=DecoderConfig.as_language_model, kw_only=True)
-
-    @cached_property
-    def origin(self) -> Origin:
-        """The base and its revision, with the adapter in `lora_path` or the one that is named as the model."""
-        if self.lora.lora_path:
-            if self._names_adapter():
-                raise UserError("model_name_or_path and lora_path both name an adapter. Give the base in the first.")
-            _resolve(self.lora.lora_path, "lora_path")
-        return locate(self.source.model_name_or_path, self.source.revision, self.lora.lora_path)
-
-    def read_config(self, **overrides: Any) -> DecoderConfig:
-        """Read the model's config, with the dropout, the balancing of experts and the tokens that the run will have."""
-        overrides |= {name: rate for name in _DROPOUTS if (rate := getattr(self.source, name, None)) is not None}
-        config = self._balanced(self.with_head(self._base_config(**overrides)))
-        rows = max(self._stored_rows(config), max(self._new_ids.values(), default=0) + 1)
-        return _with_rows(config, rows)
-
-    def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
-        """Read the stored adapter, if there is one, and check it against the base's config."""
-        path = self.origin.adapter_folder(weights=True)
-        return adapter_files.read_adapter(path, config) if path else None
-
-    def read_tokenizer(self, chat_template: str | None = None) -> Tokenizer | None:
-        """Read the tokenizer that was named, or else the adapter's, or else the model's if it has one."""
-        tokenizer = self._base_tokenizer()
-        if tokenizer and (self._new_ids or self._new_tokens):  # The ids must be found before a script's object changes.
-            self._new_tokens.add_to(tokenizer)
-        if tokenizer and chat_template:
-            tokenizer.chat_templates = {} if chat_template.lower() == "none" else _templates_at(chat_template)
-        return tokenizer
-
-    @cached_property
-    def _new_tokens(self) -> NewTokens:
-        return NewTokens.of(self.source)
-
-    @cached_property
-    def _new_ids(self) -> dict[str, int]:
-        if not self._new_tokens:
-            return {}
-        return self._new_tokens.new_ids(self._base_tokenizer(), self._stored_rows(self._base_config()))
-
-    def _stored_rows(self, config: DecoderConfig) -> int:
-        """Return the size of the vocabulary before this run adds to it. An adapter may have changed the base's."""
-        with suppress(UserError):  # `read_adapter` reports that, and then the config is known.
-            if self._starts_from_adapter_folder() and (path := self.origin.adapter_folder(weights=True)):
-                return adapter_files.vocabulary_size(path, config)
-        return config.vocab_size
-
-    def _starts_from_adapter_folder(self) -> bool:
-        return bool(self.lora.lora_path) or self._names_adapter()
-
-    def _base_config(self, **overrides: Any) -> DecoderConfig:
-        if self.lora.lora_path:
-            return self.origin.read_config(**overrides)
-        return AutoConfig.from_pretrained(self.source.model_name_or_path, self.source.revision, **overrides)
-
-    def _base_tokenizer(self) -> Tokenizer | None:
-        source, revision = self.source, None
-        if name := source.tokenizer_name_or_path:
-            if name == source.model_name_or_path and not hub.is_folder(name):
-                revision = source.revision or (None if self._names_adapter() else self.origin.revision)
-            path: Path | None = _resolve(name, "tokenizer_name_or_path", revision)
-        else:
-            path = next(iter(self._tokenizer_folders()), None)
-        return Tokenizer.from_pretrained(path) if path else None
-
-    def _balanced(self, config: DecoderConfig) -> DecoderConfig:
-        asked = {name: value for name in _BALANCING if (value := getattr(self.source, name)) is not None}
-        if not config.mixture and (name := next(filter(asked.get, asked), None)):
-            raise UserError(f"{name} is {asked[name]}, but {config.name_or_path} has no experts to balance. Remove it.")
-        if "router_aux_loss_coef" in asked:
-            asked["use_router_aux_loss"] = asked["router_aux_loss_coef"] > 0
-        return config.replace(**asked) if asked and config.mixture else config
-
-    def _tokenizer_folders(self) -> list[Path]:
-        """An adapter is saved with the tokenizer and the template of its training, so it comes before its base."""
-        paths = self.origin.adapter_folder(), self.origin.base_folder()
-        return [path for path in paths if path and has_tokenizer(path)]
-
-    def _names_adapter(self) -> bool:
-        path = hub.resolve(self.source.model_name_or_path, weights=False, revision=self.source.revision)
-        return adapter_files.base_of(path) is not None
 
 
 @dataclass
@@ -189,7 +91,7 @@ class StartingModel(NamedModel):
         with suppress(UserError):  # The weights may not be here yet, or only in part.
             if config.tie_word_embeddings and self.loads_weights and not self._stays_tied():
                 base = folder.read_model(self.origin.base_folder(), self._as_stored(config))[0]
-                config = _with_rows(base, config.vocab_size)
+                config = with_rows(base, config.vocab_size)
             if (adapter := self.read_adapter(config)) and adapter.unties:
                 return config.replace(tie_word_embeddings=False)
         return config
@@ -220,10 +122,10 @@ class StartingModel(NamedModel):
             warn_once(f"The adapter brings its own settings, so these have no effect: {', '.join(ignored)}.")
         if self._new_ids:
             model.resize_token_embeddings(config.vocab_size, new_token_ids=self._new_ids.values())
-        if self._new_tokens:
-            notice(self._new_tokens.describe(self._new_ids, has_adapter=bool(model.lora_config or asked.lora)))
         if asked.lora and not model.lora_config:
             lora.attach(model, asked.adapter_config())
+        if self._new_tokens:
+            notice(self._new_tokens.describe(self._new_ids, model.lora_config, model.config))
         return model
 
     @staticmethod
@@ -251,7 +153,7 @@ class StartingModel(NamedModel):
         return bool(self.lora.lora_path) or (self.loads_weights and not self.is_object and self._names_adapter())
 
     def _as_stored(self, config: DecoderConfig) -> DecoderConfig:
-        return _with_rows(config, self._base_config().vocab_size)
+        return with_rows(config, self._base_config().vocab_size)
 
     def _stays_tied(self) -> bool:
         """Whether the run goes on from weights that were trained with the head tied to the embedding."""
@@ -270,10 +172,6 @@ class StartingModel(NamedModel):
                 if has_tokenizer(checkpoint) and trained != of_adapter and trained == of_base:
                     return paths[1:]
         return paths
-
-
-def _with_rows(config: DecoderConfig, rows: int) -> DecoderConfig:
-    return config if rows == config.vocab_size else config.replace(vocab_size=rows)
 
 
 def _differing(asked: LoRAConfig, held: LoRAConfig, config: DecoderConfig) -> list[str]:
@@ -301,21 +199,3 @@ def _is_tied(path: Path) -> bool:
     run = read_json(path / names.RUN)
     held = {name for group in (run["optimizer"] or {}).get("parameters", ()) for name in group}
     return shapes.HEAD not in held if shapes.EMBEDDING in held else shapes.HEAD in run["tied"]
-
-
-def _resolve(name_or_folder: str, field: str, revision: str | None = None) -> Path:
-    """Find the folder. An error names `field`, where the hub's own message would name the model's flag."""
-    try:
-        return hub.resolve(name_or_folder, weights=False, revision=revision)
-    except UserError as error:
-        raise UserError(str(error).replace("model_name_or_path", field)) from None
-
-
-def _templates_at(path: str) -> dict[str, str]:
-    place = Path(path).expanduser()
-    if place.exists() and (templates := read_chat_templates(place)):
-        return templates
-    raise UserError(
-        f"chat_template is {path!r}, where there is no template. "
-        "Give a .jinja or .json file, the folder of a chat model, or the word none."
-    )

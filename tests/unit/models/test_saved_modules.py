@@ -11,7 +11,7 @@ from paddletrainer import Trainer, TrainingArguments, UserError, cli
 from paddletrainer.models import AutoModelForCausalLM, LoRAConfig, lora
 from tests import toys
 from tests.unit.models import tiny
-from tests.unit.models.test_lora import BASE_LOGITS, IDS, weights
+from tests.unit.models.test_lora import BASE_LOGITS, IDS, train, weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 BASE = load_file(tiny.REFERENCE / "llama" / "model.safetensors")
@@ -101,6 +101,23 @@ def test_a_weight_that_is_unfrozen_for_a_while_is_saved_and_resumed(tmp_path, ca
     tiny.assert_close(weights(loaded)[HEAD], whole[HEAD], 0)
     with lora.disabled(loaded):
         tiny.assert_close(tiny.logits(loaded, IDS), BASE_LOGITS, 1e-4)
+
+
+def test_a_checkpoint_from_before_a_weight_was_unfrozen_still_resumes(tmp_path, caplog):
+    train(lora.attach(tiny.load()), tmp_path, steps=1, save_strategy="steps", save_steps=1)
+    model = lora.attach(tiny.load())
+    model.lm_head.weight.stop_gradient = False
+    train(model, tmp_path / "resumed", steps=2, resume=str(tmp_path / "checkpoint-1"))
+    assert "The checkpoint lacks lm_head.weight" in caplog.text
+    with lora.disabled(model):
+        assert "they keep what they have learned" in caplog.text
+
+
+def test_a_model_that_trains_more_than_it_saves_gets_a_warning(tmp_path, caplog):
+    model = tiny.load()
+    model.checkpoint_names = lambda: set(model.weight_boxes()) - {HEAD}
+    train(model, tmp_path, steps=1)
+    assert "whatever they learn is lost: lm_head.weight. " in caplog.text
 
 
 def test_new_rows_start_as_the_mean_of_the_known_ones():
