@@ -27,6 +27,7 @@ from paddletrainer import Trainer
 from paddletrainer.models import AutoConfig, LoRAConfig, RecomputePlan, lora
 from paddletrainer.models.causal_lm import CausalLM
 from paddletrainer.models.layers.router import Router
+from paddletrainer.recipes.check.adapters import AdapterParts
 from paddletrainer.recipes.check.jobs import Job
 from paddletrainer.recipes.check.memory import fullest_rank
 from tests.equivalence.layouts import arguments, parse, run_on
@@ -90,7 +91,9 @@ def choose_in_turn(router, scores):
 @mock.patch.object(Router, "choose", choose_in_turn)
 # The CPU kernels keep large tensors in a pool of their own, which the allocator would not see.
 @mock.patch("paddletrainer.models.kernels.cpu.memory.SMALLEST", math.inf)
-def compare(layout, folder, settings, lora_rank, length, quantization=None, plan=None, batch=2, **precision):
+def compare(
+    layout, folder, settings, lora_rank, length, quantization=None, plan=None, batch=2, variant=None, **precision
+):
     """On a rank: the bytes measured and estimated. The layout must accumulate, and release its gradients."""
     _, replicas, flags = parse(layout)
     rows = batch * replicas * flags["gradient_accumulation_steps"]
@@ -99,8 +102,9 @@ def compare(layout, folder, settings, lora_rank, length, quantization=None, plan
     # The weights stay zero, because their values do not affect memory.
     model = CausalLM(config, "bfloat16" if precision.get("fp16_opt_level") == "O2" else "float32", quantization)
     model.plan_recompute(plan := plan or RecomputePlan())
-    if lora_rank:
-        lora.attach(model, LoRAConfig(r=lora_rank))
+    adapter = LoRAConfig(r=lora_rank, **variant or {}) if lora_rank else None
+    if adapter:
+        lora.attach(model, adapter)
 
     def mark(name):
         return lambda event: marks.update({(name, event.state.global_step): (allocated(), peak_since_last_call())})
@@ -119,7 +123,9 @@ def compare(layout, folder, settings, lora_rank, length, quantization=None, plan
     measured = {"weights": start - before, "gradients": filled - idle, "optimizer": idle - start}
     measured |= {"activations": peak - filled, "total": peak - before}
     args.recompute_plan = plan  # Only the recipes' arguments have one.
-    memory = fullest_rank(Job(args, config, length, lora_rank, quantization=quantization).workload(), args.layout)
+    job = Job(args, config, length, lora_rank, quantization=quantization, adapter=AdapterParts.of(adapter, config))
+    job.lora_dropout = bool(adapter and adapter.lora_dropout)
+    memory = fullest_rank(job.workload(), args.layout)
     return measured, asdict(memory) | {"activations": memory.activations + memory.buffers, "total": memory.total}
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.benchmarks.memory_estimate import BFLOAT16, LARGE, compare, compare_on_simulator, fullest
-from tests.equivalence.layouts import run_on
+from tests.equivalence.layouts import run_on, sweep
 
 SHAPE = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 4, "vocab_size": 1001}
 LLAMA = {"model_type": "llama", "intermediate_size": 384, "num_key_value_heads": 2, **SHAPE}
@@ -50,3 +50,17 @@ def test_the_estimate_is_within_a_tenth_in_bfloat16(case, precision, changes):
     assert estimated["total"] == pytest.approx(measured["total"], rel=0.1)
     # Weights and optimizer state are easy to count, so they must not hide an error in the rest.
     assert estimated["activations"] == pytest.approx(measured["activations"], rel=0.1)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"use_dora": True, "lora_dropout": 0.1},
+        *sweep({"modules_to_save": ["embed_tokens", "lm_head"]}, {"target_modules": ["q_proj", "v_proj"]}),
+    ],
+)
+def test_the_variants_of_lora_are_estimated_as_well(variant):
+    measured, estimated = fullest("one+lora", compare_on_simulator, LARGE, 4096, variant=variant, **BFLOAT16["O2"])
+    for name in ("weights", "optimizer", "activations", "total"):
+        assert estimated[name] == pytest.approx(measured[name], rel=0.1), name

@@ -15,7 +15,7 @@ from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.final_model import latest_model
 from paddletrainer.recipes.generate.arguments import DecodingArguments, GenerateArguments
 from paddletrainer.recipes.generate.prompts import Prompt, Prompter, file_rows, typed_rows
-from paddletrainer.recipes.starting_model import NamedModel
+from paddletrainer.recipes.named_model import NamedModel
 from paddletrainer.recipes.stop_tokens import stop_ids
 
 
