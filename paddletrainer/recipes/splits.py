@@ -8,7 +8,7 @@ from paddletrainer.data.records.data_sets import DataSet, find_data_sets
 from paddletrainer.data.records.formats import SUFFIXES
 from paddletrainer.data.records.memory import RowsInMemory
 from paddletrainer.data.tuning.cache import cache_folder
-from paddletrainer.data.tuning.mixing import Mixture
+from paddletrainer.data.tuning.mixing import RowMixture
 from paddletrainer.data.tuning.selection import Selection
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring.messages import warn_once
@@ -19,7 +19,7 @@ _WEIGHT_FIELDS = {"train": "train_dataset_prob", "dev": "eval_dataset_prob"}
 
 class ChosenRows(NamedTuple):
     selection: Selection
-    mixture: Mixture | None = None
+    mixture: RowMixture | None = None
 
 
 class SplitChooser:
@@ -48,7 +48,7 @@ class SplitChooser:
             warn_once("The weights in eval_dataset_prob are not used, since an evaluation reads every row once.")
         return ChosenRows(selection, self._mixture(weights) if split == "train" else None)
 
-    def _mixture(self, weights: list[float]) -> Mixture | None:
+    def _mixture(self, weights: list[float]) -> RowMixture | None:
         strategy, rows = self._data.mix_strategy, self._data.num_samples_each_epoch
         if rows and strategy != "random":
             warn_once(f"num_samples_each_epoch is not used, since mix_strategy is {strategy} and not random.")
@@ -59,7 +59,7 @@ class SplitChooser:
                 "once. To mix by weight, set it to interleave_over, interleave_under or random."
             )
         is_mixed = strategy != "concat" and (rows or len(weights) > 1)
-        return Mixture(strategy, weights, rows, self._seed) if is_mixed else None
+        return RowMixture(strategy, weights, rows, self._seed) if is_mixed else None
 
     def _weighted(self, split: str) -> tuple[list[DataSet], list[float]]:
         """Return the data sets whose weight is not 0, and their weights."""

@@ -12,7 +12,7 @@ MOST_ROWS = 100_000_000
 
 
 @dataclass(frozen=True)
-class Mixture:
+class RowMixture:
     """An epoch in which each data set has the share of the rows that its weight gives it.
 
     `interleave_under` ends the epoch when the first data set has been read once, and `interleave_over` when the last

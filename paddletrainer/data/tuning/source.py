@@ -15,7 +15,7 @@ from paddletrainer.data.records.memory import RowsInMemory
 from paddletrainer.data.records.record import field_name
 from paddletrainer.data.tuning.counts import Counts
 from paddletrainer.data.tuning.example import Dropped, Encoder, Example
-from paddletrainer.data.tuning.mixing import Mixture
+from paddletrainer.data.tuning.mixing import RowMixture
 from paddletrainer.data.tuning.packing import Packing
 from paddletrainer.data.tuning.parallel import map_rows
 from paddletrainer.data.tuning.rows import file_checksum
@@ -40,7 +40,7 @@ class Source:
     encoder: Encoder
     packing: Packing
     vocabulary_size: int
-    mixture: Mixture | None = None
+    mixture: RowMixture | None = None
     workers: int = 1
 
     @property

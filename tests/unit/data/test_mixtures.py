@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddletrainer import cli
-from paddletrainer.data.tuning.mixing import Mixture
+from paddletrainer.data.tuning.mixing import RowMixture
 from paddletrainer.errors import UserError
 from paddletrainer.recipes.dpo import DPO
 from tests.toy_text import write_rows
@@ -68,7 +68,7 @@ def test_what_a_strategy_takes_is_reported_also_from_the_cache(folder, caplog, s
 )
 def test_shares_are_exact_and_no_row_repeats_before_the_others(data_sets, kind):
     (sizes, weights), (strategy, rows) = zip(*data_sets, strict=True), kind
-    mixture = Mixture(strategy, weights, rows, seed=3)
+    mixture = RowMixture(strategy, weights, rows, seed=3)
     draws = mixture.draws("abcd", sizes)
     passes = np.divide(draws, sizes)
     assert {"interleave_under": passes.max() == 1, "interleave_over": passes.min() == 1}.get(
