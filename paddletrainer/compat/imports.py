@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-LIBRARIES = {"paddlenlp": "PaddleNLP", "paddleformers": "PaddleFormers"}
+LIBRARIES = {"paddlenlp": "PaddleNLP's", "paddleformers": "PaddleFormers'"}
 _OWN_CHECKPOINTS = "The Trainer here has one checkpoint format, which resumes on every layout."
 _ABSENT_MODULES = {
     "paddletrainer.auto_trainer": "Auto parallel is not built. Use Trainer with the parallel degrees.",
@@ -48,7 +48,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if name in _ABSENT_MODULES:
-            raise ModuleNotFoundError(f"There is no {name}. {_ABSENT_MODULES[name]}", name=f"{name}.*")
+            raise ModuleNotFoundError(f"There is no {name}. {_ABSENT_MODULES[name]}")
         if name not in _waiting or name in self._asking:
             return None
         self._asking.add(name)
@@ -83,7 +83,7 @@ def _warn_of_trainers(module: ModuleType) -> None:
     @functools.wraps(construct)
     def warn_and_construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
         importlib.import_module("paddletrainer.monitoring.messages").warn_once(
-            f"This {type(trainer).__name__} runs on {library}'s own Trainer, and not on paddletrainer's. "
+            f"This {type(trainer).__name__} runs on {library} own Trainer, and not on paddletrainer's. "
             "To move it over, add this line to the script's imports: import paddletrainer.takeover"
         )
         construct(trainer, *args, **kwargs)

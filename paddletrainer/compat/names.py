@@ -60,9 +60,9 @@ _NOT_BUILT = {
     "The loaders here fill short batches and drop unused columns themselves, so remove it.": (
         "LastBatchPaddingSampler RemoveColumnsCollator"
     ),
-    "It is not a part of the Trainer. Import it from the module that defines it.": """AutoNLPCallback
-        add_start_docstrings_to_model_forward in_auto_parallel_align_mode load_sharded_checkpoint
-        obtain_optimizer_parameters_list split_inputs_sequence_dim""",
+    "It is not a part of the Trainer. Import it from the module that defines it.": """AutoNLPCallback GPTModel
+        MoELayer StandardMoERouter add_start_docstrings_to_model_forward in_auto_parallel_align_mode
+        load_sharded_checkpoint obtain_optimizer_parameters_list split_inputs_sequence_dim""",
     "Auto parallel is not built. Use TrainingArguments with the parallel degrees.": "AutoTrainingArguments",
 }
 

@@ -80,8 +80,6 @@ def test_fused_weights_are_not_read_with_another_tensor_degree(tmp_path):
 def test_a_checkpoint_holds_the_adapter_alone_and_its_own_files_load_too(tmp_path):
     expected = weights(train(tmp_path, MODELS["lora"]).model)
     assert list(reader.read_weights(tmp_path / "checkpoint-4")) == ["model.lora_B"]
-    for name in ("checkpoint.json", "trainer_state.json"):
-        (tmp_path / "checkpoint-4" / name).unlink()
     (folder := tmp_path / "adapter").mkdir()
     (tmp_path / "checkpoint-4/lora_model_state.pdparams").rename(folder / "lora_model_state.pdparams")
     trainer = build(tmp_path, MODELS["lora"]())

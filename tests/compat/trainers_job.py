@@ -15,7 +15,8 @@ from tests.compat.foreign_job import FOLDER, IDS, LIBRARY, ROWS, base, build
 
 SETTINGS = {"device": "cpu", "report_to": [], "disable_tqdm": True, "learning_rate": 1e-2, "logging_steps": 1}
 SETTINGS |= {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "save_strategy": "no"}
-SETTINGS |= {"amp_master_grad": False}
+# PaddleFormers shuffles its rows into another order.
+SETTINGS |= {"amp_master_grad": False, "dataloader_shuffle": LIBRARY == "paddlenlp"}
 
 
 def module(name):
@@ -80,6 +81,7 @@ def losses_of(make, kind, side):
 
 
 if __name__ == "__main__":
+    paddle.device.synchronize = lambda: None  # PaddleFormers' Trainer calls it, and it fails on a CPU.
     results = {f"{make.__name__} {kind}": {"theirs": losses_of(make, kind, "theirs")} for make, kind in RUNS}
     importlib.import_module("paddletrainer.takeover")
     for make, kind in RUNS:
