@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, new_class
 from typing import Any
 
 from paddletrainer.arguments import TrainingArguments
@@ -59,7 +59,8 @@ def _counterparts(package: str) -> Iterator[tuple[Any, Any]]:
 
 
 def _move_subclasses(theirs: type, replacements: dict[Any, Any], package: str) -> None:
-    for subclass in type.__subclasses__(theirs):
+    subclasses: list[Any] = type.__subclasses__(theirs)
+    for subclass in subclasses:
         if subclass.__module__.startswith(f"{package}."):
             continue
         bases = tuple(replacements.get(base, base) for base in subclass.__bases__)
@@ -69,7 +70,7 @@ def _move_subclasses(theirs: type, replacements: dict[Any, Any], package: str) -
         else:
             subclass.__bases__ = bases
             if "_wrap_ref_model" in vars(subclass):  # DPO and KTO put fleet's wrappers around their frozen model.
-                subclass._wrap_ref_model = lambda trainer, model: model  # type: ignore[attr-defined]
+                subclass._wrap_ref_model = lambda trainer, model: model
 
 
 def _redeclared(old: Any, bases: tuple[type, ...]) -> type:
@@ -82,7 +83,8 @@ def _redeclared(old: Any, bases: tuple[type, ...]) -> type:
         own = {name: kind for name, kind in inspect.get_annotations(old).items() if name not in hidden}
         body = {name: value for name, value in body.items() if name not in hidden}
         body |= {field.name: field for field in dataclasses.fields(old) if field.name in own} | {"__annotations__": own}
-    new = type(TrainingArguments)(old.__name__, bases, body | {"__qualname__": old.__qualname__})
+    body["__qualname__"] = old.__qualname__
+    new = new_class(old.__name__, bases, exec_body=lambda namespace: namespace.update(body))
     for method in body.values():
         for cell in getattr(method, "__closure__", None) or ():
             with suppress(ValueError):
