@@ -2,7 +2,6 @@
 stage: SFT
 fine_tuning: lora
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-template: default
 compute_type: float32
 
 train_dataset_path: llm/data/orders/train.json
@@ -11,10 +10,10 @@ max_seq_len: 256
 
 do_train: true
 do_eval: true
-num_train_epochs: 3
+num_train_epochs: 1
 per_device_train_batch_size: 4
-learning_rate: 1.0e-3
-warmup_steps: 5
+learning_rate: 2.0e-3
+warmup_steps: 2
 
 output_dir: checkpoints/paddleformers_laptop
 logging_steps: 5

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddletrainer.arguments import IntervalStrategy, PdArgumentParser
-from paddletrainer.arguments.findings import one_notice, reject
-from paddletrainer.monitoring.messages import notice
+from paddletrainer.arguments.findings import note, one_notice, reject
+from paddletrainer.backend import cards, runtime
+from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.arguments import RecipeArguments
 from paddletrainer.recipes.recipe import Recipe
+from paddletrainer.recipes.train.arguments import StageArguments
 from paddletrainer.recipes.train.keys import argument_classes
 from paddletrainer.recipes.train.stages import recipe_for
 from paddletrainer.recipes.train.templates import TemplatedModel
@@ -30,6 +32,7 @@ class _StageParser(PdArgumentParser):
 
 def main(argv: list[str]) -> None:
     recipe = build_recipe(argv)
+    _warn_of_idle_cards(recipe.args)
     recipe.run(recipe.set_up())
 
 
@@ -48,13 +51,27 @@ def build_recipe(argv: Sequence[str], prog: str = "paddletrainer train") -> Reci
     recipe = recipe_class(parsed)
     if stage.template:
         recipe.start = TemplatedModel(recipe.start.source, recipe.start.lora, recipe.output, stage.template)
-    args = recipe.args
-    if stage.stage == "SFT" and args.loss_weighting == "auto" and args.global_batch > args.train_batch_size:
+    _announce_differences(stage, recipe.args)
+    return recipe
+
+
+def _announce_differences(stage: StageArguments, args: RecipeArguments) -> None:
+    if 0 < stage.data_parallel_size != args.layout.data:
+        found = f"the ranks that the other degrees leave make it {args.layout.data}"
+        note(warnings=[f"data_parallel_size is {stage.data_parallel_size}, but {found}."])
+    if stage.stage != "DPO" and args.loss_weighting == "auto" and args.global_batch > args.train_batch_size:
         notice(
             "Every token of an update has the same weight, so the run does not depend on the micro-batches. "
             "PaddleFormers gives each micro-batch the same weight: set loss_weighting to batches for that."
         )
-    return recipe
+
+
+def _warn_of_idle_cards(args: RecipeArguments) -> None:
+    if args.world_size == 1 and (visible := cards.count(runtime.load_paddle()).get(args.device, 1)) > 1:
+        warn_once(
+            f"This run uses one of {visible} cards. PaddleFormers would use all, with a global batch that much larger. "
+            f"For that, start it with `paddletrainer launch --nproc {visible} -m paddletrainer train ...`."
+        )
 
 
 def _fit_accumulation(args: RecipeArguments, rows: int) -> None:

@@ -48,6 +48,7 @@ class StageArguments(Settings):
     )
     use_template: bool = setting(True, "If false, prompts and answers are joined without a chat template.")
     global_batch_size: int = setting(-1, "If positive, the rows of an update. It sets gradient_accumulation_steps.")
+    data_parallel_size: int = setting(-1, "Data parallel takes the ranks that remain. Another value gets a warning.")
     eval_iters: int = setting(-1, "If positive, an evaluation stops after this many batches.", at_least=-1)
     token_balance_loss: bool | None = setting(None, "Sets loss_weighting: to tokens if true, and to batches if false.")
     from_scratch: bool = setting(False, "The same as continue_training set to false.")

@@ -56,6 +56,7 @@ class UnusedKeys:
     data_impl: str = inert("mmap", _FOR_TOKEN_FILES)
     share_folder: bool = inert(False, _FOR_TOKEN_FILES)
     skip_warmup: bool = inert(True, _FOR_TOKEN_FILES)
+    chat_template: str | None = inert(None, _FOR_ROWS)
     dataset_type: str | None = inert(None, _FOR_ROWS)
     train_dataset_path: str | None = inert(None, _FOR_ROWS)
     train_dataset_type: str | None = inert(None, _FOR_ROWS)

@@ -11,6 +11,8 @@ from paddletrainer.arguments.names import aliases
 from paddletrainer.arguments.options import OPTION_WORDS
 from paddletrainer.arguments.secrets import plain
 from paddletrainer.recipes.schema import RECIPES, argument_classes
+from paddletrainer.recipes.train.arguments import StageArguments
+from paddletrainer.recipes.train.unused import UnusedKeys
 
 PAGE = Path(__file__).parents[3] / "docs" / "arguments.md"
 MARK = "<!-- All below is generated: python -m tests.unit.arguments.reference_page -->"
@@ -62,6 +64,15 @@ def recipe_sections():
         yield field_table(field for field in fields if row(field) not in map(row, shared))
 
 
+def train_sections():
+    yield "### train"
+    yield (
+        "[`train`](paddleformers.md) takes the keys of its stage's recipe, and these too. An inert or refused key "
+        "below has that status only where the recipe does not implement it."
+    )
+    yield field_table([*by_topic(StageArguments), *by_topic(UnusedKeys)])
+
+
 def alias_sections():
     names = {}
     for recipe in RECIPES:
@@ -74,7 +85,8 @@ def alias_sections():
 
 def page():
     written = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    return written + "\n\n".join([MARK, *training_sections(), *recipe_sections(), *alias_sections()]) + "\n"
+    sections = [*training_sections(), *recipe_sections(), *train_sections(), *alias_sections()]
+    return written + "\n\n".join([MARK, *sections]) + "\n"
 
 
 if __name__ == "__main__":

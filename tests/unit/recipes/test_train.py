@@ -102,12 +102,13 @@ def test_sharding_takes_the_ranks_that_remain_and_the_experts_keep_their_degree(
 def test_nothing_is_ignored_or_replaced_silently(folder):
     keys = {"fine_tuning": "full", "lora": "true", "num_nextn_predict_layers": 1, "beta": 0.3, "binpacking": "true"}
     with collecting() as found:
-        planned(folder, **keys)
+        planned(folder, data_parallel_size=2, **keys)
     assert {"attn_impl", "beta", "save_checkpoint_format"} <= set(found.inert)
     for part in (
         "lora is false and not true, because fine_tuning is",
         "multi-token prediction is not trained",
         "binpacking is not followed",
+        "data_parallel_size is 2, but",
     ):
         assert sum(part in warning for warning in found.warnings) == 1
 
@@ -183,3 +184,9 @@ def test_the_other_stages_train_and_evaluate(folder, kind):
     assert len(history(folder / kind, "loss")) == 2
     assert np.isfinite(history(folder / kind, "eval_loss")).all()
     assert (folder / kind / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.simulator
+def test_one_process_beside_idle_cards_is_told_how_to_use_them(folder, capsys):
+    train(write_config(folder, output="cards"))
+    assert "launch --nproc 16 -m paddletrainer train" in capsys.readouterr().err
