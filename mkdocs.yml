@@ -24,6 +24,7 @@ plugins:
 nav:
   - Start: index.md
   - Moving from PaddleNLP: migrating.md
+  - Moving from PaddleFormers: paddleformers.md
   - Upgrading: upgrading.md
   - The Trainer:
       - Your own model: own-model.md
