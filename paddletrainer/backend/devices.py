@@ -62,6 +62,11 @@ def has_sparse_optimizers() -> bool:
     return current_kind() in (HOST, "gpu")
 
 
+def differentiates_frozen_layer_norm() -> bool:
+    """Return whether LayerNorm gives its input the right gradient when its weight is frozen. On a CPU it does not."""
+    return current_device() != HOST
+
+
 def can_be_deterministic() -> bool:
     """Return whether `runtime.set_deterministic` knows how to make the device repeat its results."""
     return current_kind() in (HOST, "gpu")

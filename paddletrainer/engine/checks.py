@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import paddle
 
+from paddletrainer.backend import devices
 from paddletrainer.backend.optimizers import needs_whole_parameters
 from paddletrainer.distributed.group import Group
 from paddletrainer.distributed.layout import Layout
@@ -55,6 +56,18 @@ def check_trainable(model: paddle.nn.Layer, topology: Topology) -> None:
             "Set stop_gradient=False on those that should learn."
         )
     warn_of_unsaved_weights(model, topology)
+    if not devices.differentiates_frozen_layer_norm():
+        _warn_of_frozen_layer_norms(model)
+
+
+def _warn_of_frozen_layer_norms(model: paddle.nn.Layer) -> None:
+    norms = {name: layer for name, layer in model.named_sublayers() if isinstance(layer, paddle.nn.LayerNorm)}
+    if frozen := [name for name, norm in norms.items() if norm.weight is not None and norm.weight.stop_gradient]:
+        warn_once(
+            f"These LayerNorm layers are frozen: {listed(frozen, 3)}. On a CPU, Paddle passes a wrong gradient "
+            "through such a layer, so whatever is trained before it, such as an adapter, learns wrongly. "
+            "If there is such a part, set stop_gradient=False on their weights, or train on an accelerator."
+        )
 
 
 def unsaved_names(
