@@ -1,7 +1,8 @@
 """Reads from a recipe's settings which rows each split has, and how they are mixed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddletrainer.data.records.data_sets import DataSet, find_data_sets
@@ -25,8 +26,10 @@ class ChosenRows(NamedTuple):
 class SplitChooser:
     """`seed` shuffles the rows that a mixture draws. It is None if they keep their order."""
 
-    def __init__(self, data: RowArguments, seed: int | None, reads_documents: bool) -> None:
-        self._data, self._seed, self._reads_documents = data, seed, reads_documents
+    def __init__(
+        self, data: RowArguments, seed: int | None, reads_documents: bool, own_files: Callable[[str], Sequence[Path]]
+    ) -> None:
+        self._data, self._seed, self._reads_documents, self._own_files = data, seed, reads_documents, own_files
         self._given: dict[str, list[DataSet]] = {}
 
     def give(self, split: str, rows: Any, name: str) -> None:
@@ -78,6 +81,8 @@ class SplitChooser:
     def _data_sets(self, split: str) -> list[DataSet]:
         if split in self._given:
             return self._given[split]
+        if files := self._own_files(split):
+            return [DataSet(f"the {split} files", files)]
         field, names = self._data.names_of(split)
         if not names:
             other = "dev_share" if split == "dev" else "dataset_name_or_path"

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from paddletrainer.backend.runtime import usable_cores
@@ -38,11 +39,15 @@ class TuningRecipe(Recipe):
         data = self.settings(RowArguments)
         self.args.dataloader_shuffle = self.args.dataloader_shuffle and data.random_shuffle
         seed = self.args.seed if self.args.dataloader_shuffle else None
-        self.chooser = SplitChooser(data, seed, self.reads_documents)
+        self.chooser = SplitChooser(data, seed, self.reads_documents, self.files)
 
     @abstractmethod
     def encoder(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> Encoder:
         """Return the object that turns one row into tokens and labels."""
+
+    def files(self, split: str) -> Sequence[Path]:
+        """Return a split's files, if the recipe finds them in its own way. Otherwise the data settings name them."""
+        return ()
 
     @property
     def row_length(self) -> int:

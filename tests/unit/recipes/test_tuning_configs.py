@@ -59,3 +59,15 @@ def test_a_config_trains_and_evaluates_or_names_the_key_that_is_refused(tmp_path
     assert status == 0
     assert math.isfinite(results(tmp_path / "out")["train_loss"])
     assert not written["do_eval"] or math.isfinite(history(tmp_path / "out", "eval_loss")[-1])
+
+
+def test_a_recipe_may_find_its_own_files(tmp_path):
+    (own := tmp_path / "own.jsonl").write_text('{"input_ids": [1, 2, 3], "labels": [2, 3, 4]}\n' * 3)
+
+    class WithOwnFiles(finetune.Finetune):
+        def files(self, split):
+            return [own]
+
+    recipe = WithOwnFiles(WithOwnFiles.parse(flags(paths("finetune", workspace(tmp_path)) | {"do_train": True})))
+    recipe.prepare()
+    assert len(recipe.splits["train"]) == 3
