@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 from paddle import nn
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
+from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, LayerDesc, PipelineLayer, RowParallelLinear
 
 from paddletrainer.distributed import topology
 
@@ -100,21 +100,50 @@ class LoRAModel(nn.Layer):
         paddle.save(self.get_trainable_state_dict(), f"{folder}/lora_model_state.pdparams")
 
 
+class BiasAdapter(nn.Layer):
+    """It trains the biases of a `PipelineLayer`."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, labels):
+        return nn.functional.mse_loss(self.model(x), labels)
+
+    def get_trainable_state_dict(self):
+        return {name: tensor for name, tensor in self.model.state_dict().items() if not tensor.stop_gradient}
+
+    def save_pretrained(self, folder):
+        paddle.save(self.get_trainable_state_dict(), f"{folder}/lora_model_state.pdparams")
+
+
+def staged_adapter():
+    frozen = [
+        paddle.ParamAttr(trainable=False, initializer=nn.initializer.Assign(drawn(n, WIDTH, WIDTH))) for n in (0, 1)
+    ]
+    layers, here = [LayerDesc(nn.Linear, WIDTH, WIDTH, each) for each in frozen], topology.current()
+    if here.pipeline.size == 1:
+        return BiasAdapter(nn.Sequential(*(layer.build_layer() for layer in layers)))
+    return BiasAdapter(PipelineLayer(layers, topology=here.hcg.topology(), loss_fn=nn.MSELoss()))
+
+
 class PrefixModel(nn.Layer):
     """Every tensor rank holds the whole encoder, and uses its own part of the output."""
 
     def __init__(self, model, prefix_config=None, postprocess_past_key_value=None):
         super().__init__()
         self.model, self.postprocess_past_key_value = model, postprocess_past_key_value
-        self.prefix_config = prefix_config or Config(tensor_parallel_degree=model.config.tensor_parallel_degree)
+        degree = model.config.tensor_parallel_degree
+        self.prefix_config = prefix_config or Config(tensor_parallel_degree=degree, num_hidden_layers=1)
         for parameter in model.parameters():
             parameter.stop_gradient = True
         self.prefix_encoder, self.prefix_dropout = nn.Embedding(1, 2 * WIDTH), nn.Dropout(0)
-        self.prefix_encoder.weight.set_value(drawn(9, 1, 2 * WIDTH))
+        self.prefix_encoder.weight.set_value(drawn(9, 2, degree, WIDTH // degree).swapaxes(0, 1).reshape(1, -1))
 
     def forward(self, x, labels):
         prefix = self.prefix_encoder(paddle.zeros([1], "int64"))
-        return self.model(x, labels, prefix.index_select(paddle.to_tensor(own_columns(np.arange(2 * WIDTH))), 1))
+        config = self.model.config
+        return self.model(x, labels, prefix.chunk(config.tensor_parallel_degree, -1)[config.tensor_parallel_rank])
 
     def save_pretrained(self, folder, **ignored):
         self.prefix_config.save_pretrained(folder, "prefix_config.json")

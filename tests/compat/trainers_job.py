@@ -16,7 +16,7 @@ from tests.compat.foreign_job import FOLDER, IDS, LIBRARY, ROWS, base, build
 SETTINGS = {"device": "cpu", "report_to": [], "disable_tqdm": True, "learning_rate": 1e-2, "logging_steps": 1}
 SETTINGS |= {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "save_strategy": "no"}
 # PaddleFormers shuffles its rows into another order.
-SETTINGS |= {"amp_master_grad": False, "dataloader_shuffle": LIBRARY == "paddlenlp"}
+SETTINGS |= {"amp_master_grad": False, "dataloader_shuffle": False} if LIBRARY == "paddleformers" else {}
 
 
 def module(name):

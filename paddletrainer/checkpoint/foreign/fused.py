@@ -26,6 +26,8 @@ def rank_ordered(engine: Engine) -> dict[str, np.ndarray]:
     """
     if (ranks := engine.topology.tensor.size) == 1:
         return {}
+    if adapters.is_prefix_model(engine.model):
+        return _prefix_orders(engine, ranks)
     found = {}
     merges = _merge_functions(engine.model)
     for name, (_, shard) in engine.stored.weights().items():
@@ -38,7 +40,7 @@ def rank_ordered(engine: Engine) -> dict[str, np.ndarray]:
             if not np.array_equal(order := np.ravel(merges[name](parts)), columns):
                 found[box.name] = order
         elif _PADDLEFORMERS_FUSED in name:
-            found[box.name] = columns.reshape(ranks, 2, -1).swapaxes(0, 1).ravel()
+            found[box.name] = _interleaved(len(columns), ranks, parts=2)
     return {name: order for each in engine.topology.world.gather_objects(found) for name, order in each.items()}
 
 
@@ -54,6 +56,21 @@ def refuse_other_degree(names: Collection[str], stored: int, now: int, folder: P
             f"inside these fused weights depends on that degree: {listed(names, 3)}. To change the degree, call "
             "save_model at the old one, and load the result with the model's from_pretrained."
         )
+
+
+def _interleaved(width: int, ranks: int, parts: int) -> np.ndarray:
+    """Return the order that puts all ranks' slices of the first part first, then those of the second, and so on."""
+    return np.arange(width).reshape(ranks, parts, -1).swapaxes(0, 1).ravel()
+
+
+def _prefix_orders(engine: Engine, ranks: int) -> dict[str, np.ndarray]:
+    """Each rank reads one stretch of the prefix encoder's output as the keys and values of all its layers."""
+    model = engine.model
+    layers = model.prefix_encoder.named_sublayers(prefix="prefix_encoder", include_self=True)
+    path, last = [(path, layer) for path, layer in layers if hasattr(layer, "weight")][-1]
+    width = engine.stored.weights()[f"{path}.weight"].shard.boxes[0].whole_shape[-1]
+    order = _interleaved(width, ranks, parts=2 * model.prefix_config.num_hidden_layers)
+    return {name: order for name, _ in last.named_parameters(prefix=path)}
 
 
 def _merge_functions(model: Any) -> dict[str, Callable[[list[np.ndarray]], np.ndarray]]:
