@@ -2,7 +2,10 @@
 
 import argparse
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from paddletrainer.arguments.files import YAML_SUFFIXES
 from paddletrainer.checkpoint import names, reader
@@ -10,9 +13,11 @@ from paddletrainer.data.tokenizer import Tokenizer, has_tokenizer
 from paddletrainer.errors import UserError
 from paddletrainer.io import pickles
 from paddletrainer.io.atomic import atomic_folder, remove_stale_drafts
+from paddletrainer.io.tensor_maps import LazyTensors
 from paddletrainer.models.auto import read_base
+from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.lora import adapter_files
-from paddletrainer.models.weights import folder, shapes, untrained
+from paddletrainer.models.weights import folder, paddlenlp_layout, shapes, untrained
 from paddletrainer.models.weights.origin import locate
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.final_model import latest_model
@@ -29,12 +34,17 @@ def main(argv: list[str]) -> None:
     if (options.base or options.revision) and not is_adapter:
         flag = "--base" if options.base else "--revision"
         raise UserError(f"{flag} is for an adapter, and {source} holds none. Remove it.")
+    is_lone = reader.holds_lone_adapter(source) and not options.base
+    if is_lone and options.dtype:
+        raise UserError(f"--dtype is for a whole model, and {source} names no base to merge its adapter into.")
     remove_stale_drafts(target)
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{options.out} exists and is not an empty folder. Name a new one.")
         with atomic_folder(target) as staged:
-            if is_adapter:
+            if is_lone:
+                _copy_companions(source, staged)
+            elif is_adapter:
                 _merge(source, options.base, options.revision, staged, options.dtype)
             elif reader.is_checkpoint(source):
                 _join(source, staged, options.dtype)
@@ -44,7 +54,7 @@ def main(argv: list[str]) -> None:
                 _write_tokenizer(source, staged)
     except OSError as error:
         raise UserError(f"Exporting to {options.out} failed: {error}. Nothing was written.") from None
-    print(f"{options.out}: the whole model of {source}")
+    print(f"{options.out}: the {'adapter, without its base,' if is_lone else 'whole model'} of {source}")
 
 
 def _options(argv: list[str]) -> argparse.Namespace:
@@ -101,14 +111,26 @@ def _join(checkpoint: Path, out: Path, dtype: str | None) -> None:
     is_built_in = shapes.EMBEDDING in weights and (checkpoint / "config.json").is_file()
     if dtype and not is_built_in:
         raise UserError(f"--dtype is for the built-in models, and {checkpoint} holds another. Remove it.")
+    _copy_companions(checkpoint, out)
+    if is_built_in:
+        config = folder.read_config(checkpoint)
+        folder.write_model(out, config, _unfused(weights, config), dtype, folder.read_untrained(checkpoint, config))
+    else:
+        pickles.write_state_dict(out / names.PLAIN_WEIGHTS, weights, reader.tied_names(checkpoint))
+
+
+def _unfused(weights: Mapping[str, np.ndarray], config: DecoderConfig) -> Mapping[str, np.ndarray]:
+    """Split the weights that PaddleFormers' own classes fuse. It does so as PaddleNLP does, under another name."""
+    keys = {name.replace(".up_gate_proj.", ".gate_up_fused_proj."): name for name in weights}
+    if keys.keys() == weights.keys():
+        return weights
+    return paddlenlp_layout.unfused(LazyTensors(keys, lambda name: weights[keys[name]]), config)
+
+
+def _copy_companions(checkpoint: Path, out: Path) -> None:
     for name in set(reader.companion_files(checkpoint)) - {untrained.CHECKPOINT_FILE}:
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkpoint / name, out / name)
-    if is_built_in:
-        config = folder.read_config(checkpoint)
-        folder.write_model(out, config, weights, dtype, folder.read_untrained(checkpoint, config))
-    else:
-        pickles.write_state_dict(out / names.PLAIN_WEIGHTS, weights, reader.tied_names(checkpoint))
 
 
 def _merge(source: Path, base: str | None, revision: str | None, out: Path, dtype: str | None) -> None:

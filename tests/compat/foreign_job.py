@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import paddletrainer
+from paddletrainer import cli
 
 paddletrainer.Trainer  # noqa: B018  (This sets up Paddle for the ranks before the library imports it.)
 import paddle  # noqa: E402
@@ -147,6 +148,9 @@ def results_of(folder):
     results["saved"] = loss_of(load(kind, folder / "saved"))
     if "+" in kind:
         results["checkpoint"] = loss_of(load(kind, folder / "checkpoint-4"))
+    elif LIBRARY == "paddleformers" and folder.name != "ernie tensor":  # That one is stored in the order of its ranks.
+        cli.main(["export", str(folder / "checkpoint-4"), str(folder / "exported")])
+        results["exported"] = loss_of(load(kind, folder / "exported"))
     return results
 
 

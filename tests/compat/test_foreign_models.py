@@ -7,11 +7,11 @@ import numpy as np
 import paddle
 import pytest
 
-from paddletrainer import TrainingArguments, UserError
+from paddletrainer import TrainingArguments, UserError, cli
 from paddletrainer.checkpoint import reader
 from paddletrainer.checkpoint.foreign import adapters
 from tests.compat.recording import run_peer
-from tests.compat.stand_ins import ROWS, Base, FormersModel, LoRAModel, PrefixModel
+from tests.compat.stand_ins import ROWS, Base, FormersModel, LoRAModel, PrefixModel, staged_adapter
 from tests.equivalence.ranks import run_ranks
 from tests.toys import DEFAULTS, build, logged, on, weights
 
@@ -22,6 +22,7 @@ MODELS = {
     "lora": lambda: LoRAModel(Base()),
     "prefix": lambda: PrefixModel(Base()),
 }
+STAGED = {"staged": staged_adapter}
 LAYOUTS = {
     "tensor": {"tensor_parallel_degree": 2},
     "data": {"per_device_train_batch_size": 1},
@@ -37,9 +38,10 @@ def train(folder, make_model, resume=None, callbacks=None, **settings):
 
 
 def train_and_save(folder, kind, **settings):
-    trainer = train(folder, MODELS[kind], **settings)
+    make_model = (MODELS | STAGED)[kind]
+    trainer = train(folder, make_model, **settings)
     trainer.save_model(folder / "saved")
-    resumed = train(folder / "resumed", MODELS[kind], folder / "checkpoint-2", **settings)
+    resumed = train(folder / "resumed", make_model, folder / "checkpoint-2", **settings)
     assert logged(resumed, "loss") == logged(trainer, "loss")
 
 
@@ -69,6 +71,13 @@ def test_two_ranks_save_what_one_process_saves(tmp_path, kind, layout):
 
 
 @pytest.mark.slow
+def test_an_adapter_around_a_pipeline_is_saved_with_all_its_stages(tmp_path):
+    run_ranks(2, train_and_save, tmp_path / "two", "staged", pipeline_parallel_degree=2)
+    train(tmp_path / "one", staged_adapter).model.save_pretrained(str(tmp_path))
+    assert_same_model(tmp_path / "two/saved", tmp_path)
+
+
+@pytest.mark.slow
 def test_fused_weights_are_not_read_with_another_tensor_degree(tmp_path):
     run_ranks(2, train_and_save, tmp_path, "whole", **LAYOUTS["tensor"])
     with pytest.raises(UserError, match=r"tensor_parallel_degree=2 and cannot be read with 1.*gate_up\.weight"):
@@ -85,6 +94,13 @@ def test_a_checkpoint_holds_the_adapter_alone_and_its_own_files_load_too(tmp_pat
     trainer = build(tmp_path, MODELS["lora"]())
     trainer._load_from_checkpoint(folder)
     np.testing.assert_equal(weights(trainer.model), expected)
+
+
+@pytest.mark.parametrize("kind", ["lora", "prefix"])
+def test_export_gives_the_adapter_if_it_names_no_base(tmp_path, kind):
+    train(tmp_path / "run", MODELS[kind]).model.save_pretrained(str(tmp_path))
+    assert cli.main(["export", str(tmp_path / "run/checkpoint-4"), str(tmp_path / "exported")]) == 0
+    assert_same_model(tmp_path / "exported", tmp_path)
 
 
 def test_the_best_adapter_is_loaded_at_the_end(tmp_path):

@@ -26,6 +26,9 @@ def staged(model: paddle.nn.Layer, topology: Topology) -> paddle.nn.Layer:
         return StagedModel(model, _FleetStages(model, topology), topology)
     if topology.pipeline.size == 1:
         return model
+    # PaddleNLP's LoRAModel and its like only pass their calls on to the model whose layers they have changed.
+    if hasattr(model, "get_trainable_state_dict") and isinstance(base := getattr(model, "model", None), PipelineLayer):
+        return StagedModel(model, _FleetStages(base, topology), topology)
     if not offers(model, SupportsStages):
         raise UserError(
             f"pipeline_parallel_degree is {topology.pipeline.size}, but {type(model).__name__} has no stages. "
