@@ -1,5 +1,6 @@
 """Weights & Biases."""
 
+import importlib
 import os
 import sys
 from collections.abc import Mapping
@@ -27,6 +28,16 @@ class WandbCallback(Tracker):
         super().__init__()
         self._run: Any = None
         self._run_id: str | None = None
+        self._trial_name: str | None = None
+
+    # Subclasses written for PaddleNLP read these two.
+    @property
+    def _initialized(self) -> bool:
+        return self._run is not None
+
+    @property
+    def _wandb(self) -> Any:
+        return importlib.import_module("wandb")
 
     def state_dict(self) -> dict[str, Any]:
         return {"run_id": self._run_id}
@@ -35,6 +46,7 @@ class WandbCallback(Tracker):
         self._run_id = state["run_id"]
 
     def _begin(self, args: TrainingArguments, state: TrainerState) -> None:
+        self._trial_name = state.trial_name
         self._open(args)
 
     def _write(self, args: TrainingArguments, step: int, logs: Mapping[str, Any]) -> None:
@@ -69,7 +81,8 @@ class WandbCallback(Tracker):
             settings["x_disable_meta"] = True
         WandbCallback._last_started = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "paddletrainer"),
-            name=os.environ.get("WANDB_NAME") or args.run_name,
+            name=os.environ.get("WANDB_NAME") or self._trial_name or args.run_name,
+            group=args.run_name if self._trial_name else None,
             dir=folder,
             id=self._run_id,
             resume="allow" if self._run_id else None,
