@@ -77,7 +77,7 @@ def keyword_only(declared: Any) -> Any:
 
 def gives_way(topic: Topic) -> Topic:
     """Let a script's own field or flag replace any of this dataclass's fields, with its type, checks and effect."""
-    for field in dataclasses.fields(topic):  # type: ignore[arg-type]
+    for field in dataclasses.fields(topic):
         declaration = dataclasses.replace(field.metadata[_KEY], gives_way=True)
         field.metadata = types.MappingProxyType({**field.metadata, _KEY: declaration})
     return topic
