@@ -32,10 +32,11 @@ MEANT = {
     "lora_target": "target_modules",
     "cutoff_len": "max_length",
     "max_seq_lenght": "max_length",
+    "max_samples": "max_train_samples",
     "packng": "zero_padding",
 }
-UNRELATED = """qlora adam_beta3 fp8 tf32 min_length max_target_length max_samples
-    loss_scale galore_rank vit_lr train_dataset_prob eval_dataset_type stage use_flash_atention
+UNRELATED = """qlora adam_beta3 fp8 tf32 min_length max_target_length
+    loss_scale galore_rank vit_lr eval_dataset_type stage use_flash_atention
     neftune_alpha unified_checkpont to_statik global_batch_size save_safetensors"""
 
 
