@@ -85,7 +85,7 @@ def public_entries():
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer, keywords_by_event = _trained(folder)
         instances = {type(instance): instance for instance in _instances(trainer, folder)}
-        entries |= _reached(trainer) | _commands(folder)
+        entries |= _reached(trainer) | _commands()
     for entry in entries.values():
         if isinstance(entry, Entry) and isinstance(entry.value, type):
             entry.instance = instances.get(entry.value)
@@ -203,13 +203,13 @@ def _generation_keywords(model, ids):
             yield name
 
 
-def _commands(folder):
+def _commands():
     commands = {"": _flags("--help")}
     for name in _first_words(commands[""]):
         commands[name] = _flags(name, "--help")
-    # `check` takes the flags of the recipe too. It builds their parser, and then finds no config.
+    # `check` takes the flags of the recipe too. It builds their parser, and then finds a flag without its value.
     for recipe in _first_words(commands.get("check", [])):
-        commands[f"check {recipe}"] = _flags("check", recipe, str(Path(folder, "absent.json")))
+        commands[f"check {recipe}"] = _flags("check", recipe, "--output_dir")
     return {f"$ paddletrainer {name}".strip(): Words(flags) for name, flags in commands.items()}
 
 
