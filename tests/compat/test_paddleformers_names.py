@@ -59,6 +59,12 @@ def test_what_is_not_built_can_be_imported_and_says_so_when_it_is_used(tmp_path)
         Trainer(Line(), resume_from_custom_func=print)
 
 
+def test_a_flex_checkpoint_is_refused_by_name(tmp_path):
+    (tmp_path / "checkpoint-2/model_state").mkdir(parents=True)
+    with pytest.raises(UserError, match="is a flex checkpoint of PaddleFormers"):
+        build(tmp_path, Line()).train(tmp_path / "checkpoint-2")
+
+
 def test_a_processing_class_is_saved_with_the_model(tmp_path):
     args = paddletrainer.TrainingArguments(str(tmp_path))
     Trainer(Line(), args=args, processing_class=Config(size=3)).save_model(last_fc_to_hf=True)

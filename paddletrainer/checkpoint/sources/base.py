@@ -46,6 +46,11 @@ class ModelFolder:
     def weights_file(self) -> Path:
         if path := paddlenlp_files.weights_file(self.folder):
             return path
+        if (self.folder / "model_state").is_dir():
+            raise UserError(
+                f"{self.folder} is a flex checkpoint of PaddleFormers, which cannot be resumed here. Load it there, "
+                "call save_model, and start a new run from that model."
+            )
         newest = folders.newest_first(self.folder)[:1]
         cure = f"Did you mean {newest[0]}?" if newest else "Give a checkpoint's folder, or one that save_model wrote."
         raise UserError(
