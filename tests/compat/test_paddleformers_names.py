@@ -10,7 +10,7 @@ import paddletrainer
 from paddletrainer import Trainer, UserError
 from tests.compat.recording import recording, run_peer
 from tests.compat.stand_ins import Config
-from tests.toys import Line, build
+from tests.toys import Line, build, line_rows
 
 
 @recording("paddleformers", keep=["names.json"])
@@ -62,7 +62,7 @@ def test_what_is_not_built_can_be_imported_and_says_so_when_it_is_used(tmp_path)
 def test_a_flex_checkpoint_is_refused_by_name(tmp_path):
     (tmp_path / "checkpoint-2/model_state").mkdir(parents=True)
     with pytest.raises(UserError, match="is a flex checkpoint of PaddleFormers"):
-        build(tmp_path, Line()).train(tmp_path / "checkpoint-2")
+        build(tmp_path, Line(), line_rows(2)).train(tmp_path / "checkpoint-2")
 
 
 def test_a_processing_class_is_saved_with_the_model(tmp_path):
