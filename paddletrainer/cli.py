@@ -93,7 +93,7 @@ def _end_command(error: Exception) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    listing = "\n".join(f"  {name:<12}{command.summary}" for name, command in COMMANDS.items())
+    listing = "\n".join(f"  {name:<15}{command.summary}" for name, command in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="paddletrainer",
         usage="%(prog)s [--version] COMMAND [ARGUMENTS...]",

@@ -436,7 +436,8 @@ class Trainer:
         if self._is_iterable_dataset(self.train_dataset):
             return None
         seed = self.args.seed if self.args.dataloader_shuffle else None
-        return GlobalBatchSampler(len(self.train_dataset), Batching.of(self.args, training=True), seed)
+        rows_per_epoch = getattr(self.train_dataset, "rows_per_epoch", None)  # A mixture by weight has it.
+        return GlobalBatchSampler(len(self.train_dataset), Batching.of(self.args, training=True), seed, rows_per_epoch)
 
     def _get_eval_sampler(self, eval_dataset: Any) -> Any:
         if self._is_iterable_dataset(eval_dataset):

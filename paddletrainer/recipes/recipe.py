@@ -53,8 +53,13 @@ class Recipe(ABC):
 
     @classmethod
     def main(cls, argv: list[str]) -> None:
-        recipe = cls(cls.parse(argv, f"paddletrainer {cls.name}"))
+        recipe = cls.from_command(argv, f"paddletrainer {cls.name}")
         recipe.run(recipe.set_up())
+
+    @classmethod
+    def from_command(cls, argv: list[str], prog: str = "paddletrainer") -> "Recipe":
+        """Return the recipe that runs `[config] [--flag value ...]`."""
+        return cls(cls.parse(argv, prog))
 
     @classmethod
     def parse(cls, argv: list[str], prog: str = "paddletrainer") -> Sequence[Any]:

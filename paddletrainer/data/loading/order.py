@@ -68,10 +68,16 @@ class Batching:
 
 
 class GlobalBatchSampler(paddle.io.BatchSampler):
-    """This rank's micro-batches of row numbers. Seed and epoch fix the order. Without a seed, there is no shuffle."""
+    """This rank's micro-batches of row numbers. Seed and epoch fix the order. Without a seed, there is no shuffle.
 
-    def __init__(self, size: int, batching: Batching, seed: int | None = None) -> None:
-        self.size, self.batching, self.seed = size, batching, seed
+    With `rows_per_epoch`, each epoch takes the next so many of the `size` rows, and the first row follows the last.
+    """
+
+    def __init__(
+        self, size: int, batching: Batching, seed: int | None = None, rows_per_epoch: int | None = None
+    ) -> None:
+        self.size, self.batching, self.seed = rows_per_epoch or size, batching, seed
+        self._all_rows = size
         self.batch_size, self.drop_last, self.shuffle = batching.batch_size, batching.drop_last, seed is not None
         self.epoch = 0
         self._start = 0
@@ -93,6 +99,11 @@ class GlobalBatchSampler(paddle.io.BatchSampler):
         return (np.asarray(batch).tolist() for batch in self.batching.deal(order))
 
     def _order(self) -> Sequence[int]:
+        if self.size == self._all_rows:
+            return self._permutation()
+        return (np.asarray(self._permutation()) + self.epoch * self.size) % self._all_rows  # type: ignore[return-value]
+
+    def _permutation(self) -> Sequence[int]:
         if self.seed is None:
             return range(self.size)
         # The first epoch has PaddleNLP's order. Later ones share none with the epochs of another seed.

@@ -44,8 +44,7 @@ def _build_recipe(command: str, argv: list[str]) -> Recipe:
     prog = f"paddletrainer check {command}"
     if command == "train":
         return train.build_recipe(argv, prog)
-    recipe_class = pkgutil.resolve_name(CATALOG[command][0])
-    return recipe_class(recipe_class.parse(argv, prog))
+    return pkgutil.resolve_name(CATALOG[command][0]).from_command(argv, prog)
 
 
 @contextmanager

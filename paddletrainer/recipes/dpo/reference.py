@@ -5,6 +5,7 @@ A script may bring further pairs later. For those, the starting values of the tr
 """
 
 import hashlib
+import math
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -169,10 +170,11 @@ class ReferenceModel:
 
 
 def _rows_to_train(trainer: Trainer, checkpoint: Path | None) -> np.ndarray:
-    """Return all rows, or the start of the first epoch's order if `max_steps` ends the run within it."""
+    """Return the rows of the run's epochs, or the start of the first one's order if `max_steps` ends it early."""
     args, sampler = trainer.args, trainer.loop_internals.get_train_sampler()
+    rows = np.arange(len(trainer.train_dataset))  # A mixture may have other rows for each epoch.
     if args.max_steps <= 0:
-        return np.arange(sampler.size)
+        return rows[: sampler.size * math.ceil(args.num_train_epochs)]
     state = TrainerState()
     if checkpoint:
         with suppress(OSError, ValueError, TypeError):  # The Trainer reports a damaged checkpoint.
@@ -180,8 +182,10 @@ def _rows_to_train(trainer: Trainer, checkpoint: Path | None) -> np.ndarray:
     # The steps before a resume may have had a larger global batch.
     ahead = max(0, state.consumed_samples - state.global_step * sampler.batching.global_size)
     count = ahead + args.max_steps * sampler.batching.global_size
-    if count > sampler.rows:
-        return np.arange(sampler.size)
+    if count > sampler.rows or (state.epoch or 0) >= 1:
+        rows_left = (args.max_steps - state.global_step) * sampler.batching.global_size
+        epochs = math.ceil(state.epoch or 0) + max(rows_left, 0) // max(sampler.rows, 1)
+        return rows[: sampler.size * (epochs + 1)]
     return np.array(next(iter(GlobalBatchSampler(sampler.size, Batching(count), sampler.seed))))
 
 
