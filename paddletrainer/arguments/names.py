@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-# PaddleFormers' names are accepted. One applies if a target is a field and the name itself is not.
+# PaddleFormers' names are accepted, and so is `eval_strategy`, which transformers has only renamed.
+# One applies if a target is a field and the name itself is not.
 _RENAMES = {
     "tensor_model_parallel_size": ("tensor_parallel_degree",),
     "pipeline_model_parallel_size": ("pipeline_parallel_degree",),
@@ -20,6 +21,7 @@ _RENAMES = {
     "greedy_intokens": ("greedy_zero_padding",),
     "model_revision": ("revision",),
     "eval_dataset_path": ("dev_dataset_path",),
+    "eval_strategy": ("evaluation_strategy",),
 }
 
 # The names of transformers, TRL, LLaMA-Factory, ms-swift and Megatron are suggested but never accepted, because their

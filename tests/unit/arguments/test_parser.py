@@ -151,7 +151,7 @@ def test_resume_takes_a_folder_or_a_switch(config, given, expected):
         ({"lerning_rate": 1}, [], "config.json: lerning_rate is not a known setting. Did you mean learning_rate?"),
         ({"learning": 1}, [], "learning is not a known setting. Did you mean learning_rate?"),
         ({"train_seed": 1}, [], "Did you mean seed?"),
-        ({"eval_strategy": "no"}, [], "Did you mean evaluation_strategy?"),
+        ({"evaluate_strategy": "no"}, [], "Did you mean evaluation_strategy?"),
         ({"gradient_checkpointing": True}, [], "Did you mean recompute?"),
         ({"Learning-Rate": 1}, [], "Did you mean learning_rate?"),
         ({}, ["--learning", 1], "--learning is not a known flag. Did you mean --learning_rate?"),
@@ -166,6 +166,11 @@ def test_bad_input_is_named(config, stored, flags, words):
     with pytest.raises(UserError) as caught:
         parse(config({"output_dir": "o"} | stored), *flags)
     assert words in str(caught.value)
+
+
+def test_eval_strategy_is_another_name_of_evaluation_strategy(config):
+    assert parse(config({"output_dir": "o", "eval_strategy": "epoch"})).evaluation_strategy.value == "epoch"
+    assert TrainingArguments("o", eval_strategy="epoch").evaluation_strategy.value == "epoch"
 
 
 def test_a_users_choices_hold():
