@@ -1,7 +1,7 @@
 """A digest that identifies a set of weights without reading all of their values."""
 
 import hashlib
-import itertools
+import math
 import re
 from collections.abc import Mapping
 
@@ -21,11 +21,21 @@ def fingerprint(tensors: Mapping[str, np.ndarray]) -> str:
     Each layer's first expert stands for the others, which this rank may have no reason to read.
     """
     digests = []
-    for name in itertools.filterfalse(_LATER_EXPERT.search, tensors):
+    for name in filter(is_sampled, tensors):
         values = array = tensors[name]
-        if array.size > _READ_WHOLE_UP_TO:
-            places = np.arange(_SAMPLED_VALUES) * (array.size - 1) // (_SAMPLED_VALUES - 1)
-            values = array[np.unravel_index(places, array.shape)]
+        if places := sampled_places(array.shape):
+            values = array[places]
         as_float32 = tensor_file.convert(np.asarray(values), "float32")
         digests.append(hashlib.sha256(repr(list(array.shape)).encode() + as_float32.tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def is_sampled(name: str) -> bool:
+    return not _LATER_EXPERT.search(name)
+
+
+def sampled_places(shape: tuple[int, ...]) -> tuple[np.ndarray, ...] | None:
+    """Return the index of the values that a fingerprint reads, or None if it reads all."""
+    if (size := math.prod(shape)) <= _READ_WHOLE_UP_TO:
+        return None
+    return np.unravel_index(np.arange(_SAMPLED_VALUES) * (size - 1) // (_SAMPLED_VALUES - 1), shape)
