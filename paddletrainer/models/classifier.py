@@ -17,7 +17,7 @@ from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.decoder_model import DecoderModel
 from paddletrainer.models.kernels.precision import cast, computing
 from paddletrainer.models.specs.quantization import Quantization
-from paddletrainer.models.targets import Targets, read_targets
+from paddletrainer.models.targets import SampleTargets, read_targets
 from paddletrainer.models.unpadding import Tokens
 from paddletrainer.models.weights import adapter_labels
 
@@ -117,7 +117,7 @@ class SequenceClassifier(DecoderModel):
     def tied_parameters(self) -> list[paddle.Tensor]:
         return []
 
-    def _targets(self, labels: Any, samples: int) -> Targets:
+    def _targets(self, labels: Any, samples: int) -> SampleTargets:
         targets = read_targets(labels, self.config.labels)
         if len(targets.values) != samples:
             raise UserError(
@@ -128,7 +128,9 @@ class SequenceClassifier(DecoderModel):
             self.config = self.config.replace(problem_type=targets.problem_type)
         return targets
 
-    def _outputs(self, logits: paddle.Tensor, targets: Targets | None, balance_losses: paddle.Tensor | None) -> Any:
+    def _outputs(
+        self, logits: paddle.Tensor, targets: SampleTargets | None, balance_losses: paddle.Tensor | None
+    ) -> Any:
         if targets is None:
             if balance_losses is None:
                 return outputs.Logits(logits)
@@ -138,7 +140,7 @@ class SequenceClassifier(DecoderModel):
         return outputs.Classified(self._with_balance_loss(loss, balance_losses, weights), logits)
 
 
-def _with_pooling(tokens: Tokens, pad_id: int | None, targets: Targets | None) -> Tokens:
+def _with_pooling(tokens: Tokens, pad_id: int | None, targets: SampleTargets | None) -> Tokens:
     """Choose the token that stands for each sample. As in transformers, it is the last that is not the pad token.
 
     These tokens of the counted samples get a label, so that the balancing of experts counts no others after them.

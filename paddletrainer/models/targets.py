@@ -16,7 +16,7 @@ IGNORED = -100
 
 
 @dataclass(frozen=True)
-class Targets:
+class SampleTargets:
     """`values` has a class for each sample, or a row with a number for each label."""
 
     problem_type: str
@@ -37,7 +37,7 @@ class Targets:
         return (F.softplus(logits) - logits * wanted).mean(axis=1)  # This is the binary cross entropy.
 
 
-def read_targets(given: Any, labels: Labels) -> Targets:
+def read_targets(given: Any, labels: Labels) -> SampleTargets:
     values = _numbers(given)
     if values.ndim == 0 or (values.ndim == 2 and values.shape[1] == 1):
         values = values.reshape(-1)
@@ -46,7 +46,7 @@ def read_targets(given: Any, labels: Labels) -> Targets:
         REGRESSION if labels.count == 1 else MULTI_LABEL if is_table else SINGLE_LABEL
     )
     if problem_type == SINGLE_LABEL:
-        return Targets(problem_type, _classes(values, labels.count))
+        return SampleTargets(problem_type, _classes(values, labels.count))
     if not is_table and (values.ndim, labels.count) != (1, 1):
         raise UserError(
             f"labels has the shape {list(values.shape)}, but {problem_type} with num_labels={labels.count} needs "
@@ -57,7 +57,7 @@ def read_targets(given: Any, labels: Labels) -> Targets:
             f"labels holds {outside[0]}, but {problem_type} needs 1 for each label that applies and 0 for the others. "
             f'To predict other numbers, set problem_type="{REGRESSION}".'
         )
-    return Targets(problem_type, values.reshape(-1, labels.count))
+    return SampleTargets(problem_type, values.reshape(-1, labels.count))
 
 
 def _numbers(given: Any) -> np.ndarray:
