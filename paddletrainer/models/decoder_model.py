@@ -14,7 +14,7 @@ from paddletrainer.engine.loss_parts import report_counts, report_loss_parts
 from paddletrainer.errors import UserError
 from paddletrainer.io.tensor_maps import LazyTensors
 from paddletrainer.models import kernels, unpadding, vocabulary
-from paddletrainer.models.config import DecoderConfig
+from paddletrainer.models.config import TEXT_SECTION, DecoderConfig
 from paddletrainer.models.kernels.precision import Dtypes, cast
 from paddletrainer.models.layers.balance import BalanceRecord, RoutingRecord, counted_owners
 from paddletrainer.models.layers.balance_bias import update_biases
@@ -74,6 +74,7 @@ class DecoderModel(paddle.nn.Layer):
         self.untrained_parts = UntrainedParts()
         #: Whole tensors, in groups, that `load_deferred` has yet to load. Only the commands defer their weights.
         self.deferred_weights: Iterable[Mapping[str, np.ndarray]] | None = None
+        _warn_of_output_settings(config)
         kernels.try_fused(config.head_dim, self.topology.world)
         dtype = str(dtype or paddle.get_default_dtype()).removeprefix("paddle.")
         if dtype not in _DTYPES:
@@ -341,3 +342,14 @@ class DecoderModel(paddle.nn.Layer):
         held = [(parameter, boxes) for name, parameter, boxes in self._parameter_boxes() if name in saved]
         holders = {box.name: (parameter, boxes) for parameter, boxes in held for box in boxes}
         return LazyTensors(holders, lambda name: gather(*holders[name], self.topology.tensor)[name])
+
+
+def _warn_of_output_settings(config: DecoderConfig) -> None:
+    """In transformers these add to the result of every call. Here that would break the programs that unpack it."""
+    cures = {
+        "output_hidden_states": "Pass output_hidden_states=True to each call that needs them.",
+        "output_attentions": "The models do not return the weights of attention.",
+    }
+    for key, cure in cures.items():
+        if config.settings.get(key) or (config.settings.get(TEXT_SECTION) or {}).get(key):
+            warn_once(f"The model's config sets {key}, which has no effect. {cure}")

@@ -43,6 +43,8 @@ class Reward(TuningRecipe):
         model = super().load_model()
         model.disable_dropout()
         model.config = self._with_pad_token(model.config)
+        if model.lora_config and (pad_id := model.config.pad_token_id) is not None:
+            notice(f"For the same scores in peft, load the base there with num_labels=1 and pad_token_id={pad_id}.")
         return model
 
     def build_trainer(self, model: Any) -> "Trainer":

@@ -177,6 +177,11 @@ def test_a_language_model_returns_hidden_states_beside_each_kind_of_output():
             tiny.assert_close(found.numpy(), wanted.numpy())
 
 
+def test_asking_for_hidden_states_in_the_config_is_pointed_out(caplog):
+    assert len(load(output_hidden_states=True)(IDS)) == 1
+    assert "Pass output_hidden_states=True to each call" in caplog.text
+
+
 def test_a_loss_on_an_early_state_alone_has_no_balance_loss_in_it():
     model = tiny.load("qwen3_moe-balanced")
     found = []

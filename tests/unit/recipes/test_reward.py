@@ -85,7 +85,7 @@ def test_a_run_on_packed_pairs_evaluates_resumes_and_exports(folder, lora, caplo
     settings = {"lora": lora, "do_eval": True, "max_seq_len": 60, "per_device_train_batch_size": 1, "max_steps": 3}
     settings |= {"save_strategy": "steps", "save_steps": 2}
     output = run("reward", folder, f"whole-{lora}", **settings)
-    assert "new head" in caplog.text
+    assert "new head" in caplog.text and (f"num_labels=1 and pad_token_id={EOS}" in caplog.text) == lora
     assert cli.main(["export", str(output), str(folder / f"exported-{lora}")]) == 0
     for source in output, folder / f"exported-{lora}":
         chosen, rejected = rewards(source, PAIRS[8:]).T
