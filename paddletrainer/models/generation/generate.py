@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -54,9 +54,17 @@ def generate(model: "CausalLM", input_ids: Any, attention_mask: Any = None, **ke
 
 
 def continue_prompts(
-    model: "CausalLM", decoding: Decoding, input_ids: Any, attention_mask: Any = None, position_ids: Any = None
+    model: "CausalLM",
+    decoding: Decoding,
+    input_ids: Any,
+    attention_mask: Any = None,
+    position_ids: Any = None,
+    gives_up: Callable[[], bool] = lambda: False,
 ) -> list[Continuation]:
-    """Do the work of `generate`, and return the rows without padding."""
+    """Do the work of `generate`, and return the rows without padding.
+
+    `gives_up` is asked before each token, and cuts all rows. The processes that hold the model must agree on it.
+    """
     tokens = prompts = _prompts(model, input_ids, position_ids, attention_mask)
     lengths = np.bincount(prompts.owners)
     positions = prompts.positions[np.cumsum(lengths) - 1]
@@ -68,7 +76,7 @@ def continue_prompts(
     cache = KeyValueCache(lengths, ids.shape[1])
     with _evaluation_mode(model):
         for step in itertools.count():
-            is_open = ~has_stopped & (step < limits)
+            is_open = ~has_stopped & (step < limits) & (not gives_up())
             if _all_have_ended(model, is_open):
                 break
             if not is_open.any():  # This pass only serves the other ranks.

@@ -28,12 +28,12 @@ def answer(trainer: Trainer, questions: Sequence[Question], decoding: Decoding) 
         open_bar(total=len(order), desc="Generating", unit="answer", leave=False, disable=is_silent) as bar,
     ):
         for first in range(0, len(order), size):
-            if stop.is_interruptible:
-                stop.raise_if_requested(engine.topology.world)
             shared = order[first : first + size]
             mine = shared[ranks.rank :: ranks.size]
             # A rank without a question repeats another's, because the others may need its weights or its experts.
             answers = _answer_batch(trainer, questions, mine or shared[:1], decoding)
+            if stop.is_interruptible:
+                stop.raise_if_requested(engine.topology.world)
             own += [(index, *each) for index, each in zip(mine, answers, strict=False)]
             bar.update(len(shared))
     gathered = sorted(each for of_rank in ranks.gather_objects(own) for each in of_rank)
@@ -45,5 +45,12 @@ def _answer_batch(
 ) -> list[Continuation]:
     """Each question has a seed of its own, so a sampled answer depends neither on its batch nor on its rank."""
     seeded = replace(decoding, seed=[(trainer.args.seed << 32) + index for index in indices])
+    stop, model_ranks = trainer.loop_internals.checkpoints.stop, trainer.engine.topology.model
+
+    def is_stopped() -> bool:
+        """Long answers may take more time than a scheduler leaves between its signal and the kill."""
+        return stop.is_interruptible and bool(model_ranks.gather_numbers([stop.number]).any())
+
+    prompts = [questions[index].prompt for index in indices]
     with trainer.engine.replicas.evaluation_batch(), trainer.autocast_smart_context_manager():
-        return continue_prompts(trainer.model, seeded, [questions[index].prompt for index in indices])
+        return continue_prompts(trainer.model, seeded, prompts, gives_up=is_stopped)

@@ -7,7 +7,7 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from paddletrainer.data.chat.reasoning import split_content
+from paddletrainer.data.chat.reasoning import CLOSE, OPEN, split_content
 
 
 class BuiltInMetric(NamedTuple):
@@ -19,6 +19,8 @@ class BuiltInMetric(NamedTuple):
 
     def __call__(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
         """Score the answers without their reasoning, and without the white space around them."""
+        # A model that never ends its reasoning has given no answer.
+        predictions = ["" if text.lstrip().startswith(OPEN) and CLOSE not in text else text for text in predictions]
         answers = ([split_content(text)[1].strip() for text in texts] for texts in (predictions, references))
         return dict(zip(self.names, self.compute(*answers), strict=True))
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from paddletrainer import EMACallback, SFTConfig, SFTTrainer, cli
+from paddletrainer.models.generation.sampling import TokenChooser
 from paddletrainer.recipes.generation_eval.metrics import BUILT_IN
 from tests.answering_runs import ANSWERS, DEV, GENERATING, REFERENCES, answers, evaluate, learned_workspace
 from tests.tuning_runs import command, history, results, run
@@ -107,6 +109,21 @@ def test_a_function_of_a_config_chooses_the_checkpoint(folder, tmp_path, monkeyp
     assert json.loads((output / "trainer_state.json").read_text())["best_model_checkpoint"].endswith("checkpoint-2")
 
 
+def test_a_signal_ends_generation_at_the_next_token(folder, tmp_path, monkeypatch):
+    start = {"model_name_or_path": folder / "learned", "generation_metrics": "exact_match", "learning_rate": 1e-9}
+    settings = GENERATING | start | {"evaluation_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
+    choose, calls = TokenChooser.choose, []
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(
+            TokenChooser, "choose", lambda *a: calls.append(signal.raise_signal(signal.SIGTERM)) or choose(*a)
+        )
+        run("finetune", folder, tmp_path, **settings)
+    assert len(calls) == 1
+    assert history(tmp_path / "checkpoint-1", "eval_exact_match") == []
+    assert history(run("finetune", folder, tmp_path, **settings), "eval_exact_match")[:2] == [5 / 7] * 2
+
+
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_sampling_and_a_random_metric_change_neither_training_nor_a_resume(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))

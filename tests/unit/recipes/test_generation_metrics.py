@@ -40,6 +40,11 @@ def test_exact_match_ignores_only_reasoning_and_outer_white_space():
     assert scores("exact_match", predictions, references) == {"exact_match": 0.5}
 
 
+def test_reasoning_that_never_ends_is_no_answer():
+    pytest.importorskip("sacrebleu")
+    assert scores("bleu", ["<think> it is 4"], ["it is 4"]) == {"bleu4": 0}
+
+
 @pytest.mark.slow
 def test_english_gets_the_scores_of_the_libraries_defaults():
     scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer(["rouge1", "rouge2", "rougeL"])
