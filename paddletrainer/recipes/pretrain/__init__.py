@@ -11,12 +11,7 @@ from paddletrainer.models import DecoderConfig
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments
 from paddletrainer.recipes.pretrain import sizing
-from paddletrainer.recipes.pretrain.arguments import (
-    PretrainArguments,
-    PretrainModelArguments,
-    TextDataArguments,
-    TokenDataArguments,
-)
+from paddletrainer.recipes.pretrain.arguments import PretrainArguments, PretrainModelArguments, TokenDataArguments
 from paddletrainer.recipes.pretrain.text import TextPretrain
 from paddletrainer.recipes.recipe import Recipe
 from paddletrainer.recipes.record import data_settings, digest
@@ -40,20 +35,20 @@ class Pretrain(Recipe):
     length_setting = "max_seq_length"
     metrics = ("loss", "ppl")
 
-    def __new__(cls, parsed: Sequence[Any]) -> Any:
-        """Return the recipe for text, if that is what `parse` has found."""
-        is_text = any(isinstance(group, TextDataArguments) for group in parsed)
-        return TextPretrain(parsed) if is_text else super().__new__(cls)
-
     def __init__(self, parsed: Sequence[Any]) -> None:
         super().__init__(parsed)
         self.model, self.data = self.settings(PretrainModelArguments), self.settings(TokenDataArguments)
         self.corpus: Corpus | None = None  # A rank that is sent its batches never opens it.
 
     @classmethod
+    def from_command(cls, argv: list[str], prog: str = "paddletrainer") -> Recipe:
+        if _names_text(argv):
+            return TextPretrain.from_command(_with_models_tokenizer(argv), prog)
+        return super().from_command(argv, prog)
+
+    @classmethod
     def parse(cls, argv: list[str], prog: str = "paddletrainer") -> Sequence[Any]:
-        argv = _with_models_tokenizer(argv)
-        return TextPretrain.parse(argv, prog) if _names_text(argv) else super().parse(argv, prog)
+        return super().parse(_with_models_tokenizer(argv), prog)
 
     def prepare(self) -> None:
         config, self.tokenizer = self.read_config(), self.start.read_tokenizer()

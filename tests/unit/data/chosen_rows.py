@@ -16,7 +16,7 @@ def named(letter, count):
 def recipe_of(folder, kind=Finetune, **settings):
     places = {"model_name_or_path": folder / "model", "output_dir": folder / "out", "data_cache": folder / "cache"}
     with planning(1):
-        return kind(kind.parse(flags(places | {"do_train": True} | settings)))
+        return kind.from_command(flags(places | {"do_train": True} | settings))
 
 
 def prepared(folder, kind=Finetune, **settings):
