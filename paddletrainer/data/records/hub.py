@@ -74,7 +74,8 @@ def _layout(repository: str, revision: str | None, cache: Path) -> HubLayout:
             warn_once(f"{repository}: {_cause(error, revision)}. The commit {layout.commit[:8]} is used, as before.")
             return layout
         raise UserError(
-            f"{repository} does not exist here, and {_cause(error, revision)}. Give a data file or a folder of them."
+            f"{repository} does not exist in {Path.cwd()}, and {_cause(error, revision)}. "
+            "Give a data file or a folder of them."
         ) from None
     configs = info.card_data.get("configs") if info.card_data else None
     configs = [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []
@@ -90,8 +91,12 @@ def _download(layout: HubLayout, files: list[str]) -> list[Path]:
 
     name, commit = layout.name, layout.commit
     cached = [hub.try_to_load_from_cache(name, file, revision=commit, repo_type="dataset") for file in files]
-    if missing := sum(not isinstance(path, str) for path in cached):
-        notice(f"Downloading the data set {name} at the commit {commit[:8]}. Files to fetch: {missing:,}.")
+    missing = sum(not isinstance(path, str) for path in cached)
+    # Also said without a download, since the name may be a path that was meant for another working directory.
+    notice(
+        f"{name} is not a path in {Path.cwd()}, so it is the data set on the Hugging Face hub, at the commit "
+        f"{commit[:8]}. Files to download: {missing:,} of {len(files):,}."
+    )
     try:
         return [Path(hub.hf_hub_download(name, file, repo_type="dataset", revision=commit)) for file in files]
     except Exception as error:

@@ -132,7 +132,7 @@ def test_subsets_splits_files_and_revisions_mix_with_local_files(server, tmp_pat
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("someone/other", "dataset_name_or_path: someone/other does not exist here, and .* no such data set"),
+        ("someone/other", "dataset_name_or_path: someone/other does not exist in .*, and .* no such data set"),
         ("someone/rows@v9", "at the revision 'v9'"),
         ("someone/rows:hard", "no split 'dev'. .* Or set dev_share"),
         ("someone/rows:hard:test", "is all training data"),
