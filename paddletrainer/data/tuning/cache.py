@@ -64,6 +64,6 @@ def _write(source: Source, folder: Path) -> None:
         return
     stored, sizes = StoredExamples(folder, source.examples(counts)), counts.kept_by_data_set
     counts.notes += mixture.describe(source.names, sizes)
-    order = mixture.order(sizes, mixture.draws(source.names, sizes))
-    counts.mixed_rows = len(order)
-    stored.write_rows(source.packing.rows(map(stored.example, order)), counts)
+    draws = mixture.draws(source.names, sizes)
+    counts.mixed_rows, counts.epochs = sum(draws), mixture.epochs(sizes, draws)
+    stored.write_rows(mixture.order(sizes, draws), source.packing, counts)

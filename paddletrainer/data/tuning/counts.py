@@ -42,6 +42,12 @@ class Counts:
     kept_by_data_set: list[int] = field(default_factory=list)
     #: The rows that a mixture draws for an epoch, or 0 if each row is taken once.
     mixed_rows: int = 0
+    #: The epochs over which a mixture's `packed_rows` are spread.
+    epochs: int = 1
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return -(-self.packed_rows // self.epochs)
 
     @property
     def dropped_rows(self) -> int:
@@ -99,8 +105,8 @@ class Counts:
         """Say how the rows were split and packed, as the end of a sentence."""
         split = f", {self.split_rows} split {self.split_cause}, which makes {self.examples} samples"
         mixed = f", mixed into an epoch of {self.mixed_rows} rows"
-        packed = f", packed into {self.packed_rows} rows"
-        is_packed = self.packed_rows != (self.mixed_rows or self.examples)
+        packed = f", packed into {self.rows_per_epoch} rows"
+        is_packed = self.rows_per_epoch != (self.mixed_rows or self.examples)
         return split * bool(self.split_rows) + mixed * bool(self.mixed_rows) + packed * is_packed
 
     def unused(self) -> str:

@@ -6,6 +6,7 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from paddletrainer.data.tuning.counts import Counts
 from paddletrainer.data.tuning.example import IGNORED, Example, Sample
+from paddletrainer.data.tuning.packing import Packing
 
 _COLUMNS = {"input_ids": 0, "labels": IGNORED, "position_ids": 0}  # Each with what pads it.
 _TOKENS, _OFFSETS, _COUNTS = "tokens.bin", "offsets.bin", "counts.json"
@@ -20,6 +22,7 @@ _CHECKSUMS = "checksums.json"
 # Only a mixture has this file. It holds where each sample starts and ends among the tokens. Offsets then count spans.
 _SPANS = "spans.bin"
 _TOKEN_TYPE, _OFFSET_TYPE = "<i4", "<i8"
+_REMEMBERED_EXAMPLES = 2**14
 
 
 class MappedRows:
@@ -34,8 +37,11 @@ class MappedRows:
         if verify and checksums != _checksums(folder):
             raise ValueError("its files do not match their checksums")
         content = " ".join(checksums[name] for name in (_TOKENS, _OFFSETS, _SPANS) if name in checksums)
-        self.digest: str = hashlib.sha256(content.encode()).hexdigest()
         self.counts = Counts(**json.loads((folder / _COUNTS).read_bytes()))
+        content += f" {self.counts.epochs}" * (self.counts.epochs > 1)
+        self.digest: str = hashlib.sha256(content.encode()).hexdigest()
+        #: The Trainer reads this. It is less than the length if a mixture's epochs have different rows.
+        self.rows_per_epoch = self.counts.rows_per_epoch
         self._offsets = np.memmap(folder / _OFFSETS, _OFFSET_TYPE, "r", shape=self.counts.packed_rows + 1)
         self._tokens = np.memmap(folder / _TOKENS, _TOKEN_TYPE, "r", shape=(self.counts.tokens, len(_COLUMNS)))
         self._spans = np.memmap(folder / _SPANS, _OFFSET_TYPE, "r").reshape(-1, 2) if _SPANS in checksums else None
@@ -78,23 +84,25 @@ class StoredExamples:
                 self._sizes.append(example.size)
                 self._stays_together.append(example.stays_together)
 
-    def example(self, number: int) -> Example:
-        """Return an example to be packed. In place of its tokens it has their places in the file, as ranges."""
-        samples = range(self._sample_ends[number], self._sample_ends[number + 1])
-        spans = (cast(list[int], range(self._token_ends[index], self._token_ends[index + 1])) for index in samples)
-        stays_together = bool(self._stays_together[number])
-        return Example(tuple(Sample(span, span) for span in spans), self._sizes[number], stays_together=stays_together)
-
-    def write_rows(self, rows: Iterable[list[Example]], counts: Counts) -> None:
-        """Write rows that are made of the results of `example`."""
+    def write_rows(self, order: np.ndarray, packing: Packing, counts: Counts) -> None:
+        """Write the rows that the examples with these numbers make."""
         with open(self._folder / _SPANS, "wb") as spans:
 
             def write_span(sample: Sample) -> int:
                 spans.write(struct.pack("<2q", sample.labels[0], sample.labels[-1] + 1))
                 return 1
 
-            _write_offsets(self._folder, rows, counts, write_span)
+            # A small data set may be repeated millions of times.
+            examples = map(lru_cache(_REMEMBERED_EXAMPLES)(self._example), map(int, order))
+            _write_offsets(self._folder, packing.rows(examples), counts, write_span)
         _seal(self._folder, counts)
+
+    def _example(self, number: int) -> Example:
+        """Return an example to be packed. In place of its tokens it has their places in the file, as ranges."""
+        samples = range(self._sample_ends[number], self._sample_ends[number + 1])
+        spans = (cast(list[int], range(self._token_ends[index], self._token_ends[index + 1])) for index in samples)
+        stays_together = bool(self._stays_together[number])
+        return Example(tuple(Sample(span, span) for span in spans), self._sizes[number], stays_together=stays_together)
 
 
 def _write_tokens(file: IO[bytes], sample: Sample) -> int:

@@ -10,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddletrainer import cli
+from paddletrainer.data.loading.order import Batching, GlobalBatchSampler
 from paddletrainer.data.tuning.mixing import RowMixture
 from paddletrainer.errors import UserError
 from paddletrainer.recipes.dpo import DPO
+from paddletrainer.recipes.dpo.pairs import ScoredPairs
 from tests.toy_text import write_rows
-from tests.tuning_runs import PAIRS, command, workspace
+from tests.tuning_runs import PAIRS, command, history, run, workspace
 from tests.unit.data import ask_paddleformers_rows as peer
 from tests.unit.data.chosen_rows import named, prepared, prompts
 
@@ -38,7 +40,8 @@ def mixed(folder, strategy, weights="1,1", **settings):
 def test_an_epoch_has_the_rows_of_paddleformers(folder, strategy, weights):
     for letter, size in peer.SIZES.items():
         write_rows(folder / f"{letter}.jsonl", named(letter, size))
-    ours = Counter(name[0] for name in prompts(mixed(folder, strategy, weights, num_samples_each_epoch=peer.POOL)))
+    rows = mixed(folder, strategy, weights, num_samples_each_epoch=peer.POOL)
+    ours = Counter(name[0] for name in prompts(rows)[: rows.rows_per_epoch])
     for letter, theirs in json.loads(peer.RECORDED.read_text())["epochs"][f"{strategy} {weights}"].items():
         # It interleaves by chance, so the data set that does not end the epoch gives only about its share.
         is_by_chance = strategy.startswith("interleave") and theirs != peer.SIZES[letter]
@@ -49,7 +52,7 @@ def test_an_epoch_has_the_rows_of_paddleformers(folder, strategy, weights):
     ("strategy", "order", "report"),
     [
         ("concat", "a0 a1 a2 a3 a4 a5 b0 b1", "weights in train_dataset_prob are not used"),
-        ("interleave_under", "a0 b0 a1 b1", "from a.jsonl, so 4 of its 6 rows are left out of every epoch"),
+        ("interleave_under", "a0 b0 a1 b1 a2 b0 a3 b1 a4 b0 a5 b1", "a.jsonl, so it takes 3 epochs to read its 6"),
         ("interleave_over", "a0 b0 a1 b1 a2 b0 a3 b1 a4 b0 a5 b1", "its 2 rows are repeated 3.00 times"),
         ("random", "a0 b0 a1 b1 a2 b0 a3 b1 a4 b0 a5 b1", "random takes 6 rows (50.0% of an epoch) from a.jsonl"),
     ],
@@ -75,15 +78,52 @@ def test_shares_are_exact_and_no_row_repeats_before_the_others(data_sets, kind):
         strategy, sum(draws) == rows
     )
     assert np.abs(draws - np.divide(weights, sum(weights)) * sum(draws)).max() <= 2
-    uses = np.split(np.bincount(mixture.order(sizes, draws), minlength=sum(sizes)), np.cumsum(sizes)[:-1])
-    assert [each.sum() for each in uses] == draws
-    assert all(np.ptp(each) <= 1 for each in uses)
+    epochs = mixture.order(sizes, draws).reshape(-1, sum(draws))
+    for count in range(1, len(epochs) + 1):
+        uses = np.split(np.bincount(epochs[:count].ravel(), minlength=sum(sizes)), np.cumsum(sizes)[:-1])
+        assert [each.sum() for each in uses] == [count * each for each in draws]
+        assert all(np.ptp(each) <= 1 for each in uses)
+    for each, sentence in zip(uses, mixture.describe("abcd"[: len(sizes)], sizes), strict=True):
+        assert f"so {(each == 0).sum()} of its" in sentence if 0 in each else "never" not in sentence
+
+
+@pytest.mark.parametrize("packing", [{}, {"zero_padding": True, "max_length": 13}])
+def test_each_epoch_goes_on_where_the_last_one_ended(folder, packing):
+    rows = mixed(folder, "random", "2,1", num_samples_each_epoch=3, **packing)
+    sampler, epochs = GlobalBatchSampler(len(rows), Batching(2), 1, rows.rows_per_epoch), []
+    for epoch in range(4):
+        sampler.set_epoch(epoch)
+        epochs.append(sorted(prompts(rows[index] for batch in sampler for index in batch)))
+    assert ["".join(name[0] for name in names) for names in epochs] == ["aab"] * 4
+    assert len({name for names in epochs[:3] for name in names}) == 8
+    assert epochs[3] == epochs[0]
+
+
+def test_dpo_scores_and_trains_the_pairs_of_later_epochs(folder, monkeypatch):
+    seen, read = set(), ScoredPairs.__getitem__
+
+    def watched(pairs, index):
+        if not np.isnan((row := read(pairs, index))["reference"]).any():
+            seen.add(index)
+        return row
+
+    monkeypatch.setattr(ScoredPairs, "__getitem__", watched)
+    mixture = {"mix_strategy": "random", "num_samples_each_epoch": 2, "packing": False}
+    output = run("dpo", folder, **mixture, max_steps=-1, num_train_epochs=3)
+    assert seen == set(range(6))
+    assert len(losses := history(output, "loss")) == 3 and np.isfinite(losses).all()
+
+
+def test_the_length_of_an_epoch_is_part_of_the_digest(folder):
+    short, long = (mixed(folder, "random", num_samples_each_epoch=count) for count in (4, 12))
+    assert prompts(short) == prompts(long)
+    assert short.digest != long.digest
 
 
 def test_the_seed_chooses_the_rows_and_always_the_same_ones(folder):
     """A resumed run relies on this order, also after an upgrade."""
     first, second = (prompts(mixed(folder, "interleave_under", seed=seed)) for seed in (1, 2))
-    assert first == ORDER
+    assert first[:4] == ORDER
     assert second != first
 
 
