@@ -18,7 +18,7 @@ class ScoredPairs:
     """Adds `reference` to each row: its samples' log-probabilities, padded, and NaN until the row is scored."""
 
     def __init__(self, rows: MappedRows, needs_reference: bool) -> None:
-        self.rows = rows
+        self.rows, self.rows_per_epoch = rows, rows.rows_per_epoch
         self.scores = np.full((len(rows), rows.counts.most_samples), np.nan if needs_reference else 0, np.float32)
         self._needs_reference, self._reference = needs_reference, None
 
