@@ -170,7 +170,9 @@ def load_pretrained(
         from paddletrainer.models import lora
 
         lora.load(model, adapter_folder)
-        # The caller may have given it other stop ids than those of the adapter.
+        # The caller may have given it other labels, or other pad and stop ids, than those of the adapter.
+        if config.classifier:
+            model.config = model.config.replace(**adapter_labels.settings_of(config))
         model.config = replace(model.config, generation=config.generation)
     model.eval()
     return model

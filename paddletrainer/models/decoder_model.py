@@ -62,6 +62,8 @@ class DecoderModel(paddle.nn.Layer):
         self.lora_config: LoRAConfig | None = None
         #: The weights of the base that the adapter holds too.
         self.saved_weights = SavedWeights()
+        #: Whether an adapter has been merged into the weights, which then differ from the stored ones.
+        self.has_merged_adapter = False
         #: Whether the token embedding has other rows than that of the stored model.
         self.has_new_tokens = False
         #: The rows of the stored model that were given to new tokens.

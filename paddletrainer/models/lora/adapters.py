@@ -20,7 +20,8 @@ from paddletrainer.models.lora.expert_adapter import ExpertAdapter
 from paddletrainer.models.lora.low_rank import LowRankAdapter, LowRankFactors
 from paddletrainer.models.lora.modules import FACTORS, check_not_quantized
 from paddletrainer.models.lora.saved_weights import SavedWeights
-from paddletrainer.models.weights import shapes
+from paddletrainer.models.weights import adapter_labels, hub, shapes
+from paddletrainer.monitoring.messages import warn_once
 
 Model = TypeVar("Model", bound=DecoderModel)
 
@@ -51,7 +52,8 @@ def load(
 ) -> Model:
     """Freeze the model and give it a stored adapter, of peft or of PaddleNLP, which can be trained further.
 
-    The model takes the adapter's vocabulary. `lora_plus_scale` and `lora_dropout` replace the stored settings.
+    The model takes the adapter's vocabulary, and a classifier its labels and pad token.
+    `lora_plus_scale` and `lora_dropout` replace the stored settings.
     """
     _check_adaptable(model)
     adapter = read_adapter(name_or_folder, model.config)
@@ -66,6 +68,8 @@ def load(
     _add_zeros(model, config, config.saved_tensors(fitted), adapter.base_tensors)
     model.load_weights({name: array for name, array in adapter.tensors.items() if name.endswith(FACTORS)})
     model.saved_weights.load(model, adapter.base_tensors)
+    if model.config.classifier:
+        model.config = model.config.replace(**adapter_labels.stated(hub.resolve(name_or_folder)))
     model.config = replace(model.config, generation={**model.config.generation, **adapter.generation})
     return model
 
@@ -83,7 +87,7 @@ def merge(model: Model) -> Model:
         if isinstance(linear.storage, FloatWeight) and linear.storage.is_sharded():
             raise UserError("Sharding stage 3 has split the weights. Save the adapter, and merge it with export.")
         adapter.merge(linear)
-    model.lora_config, model.saved_weights = None, SavedWeights()
+    model.lora_config, model.saved_weights, model.has_merged_adapter = None, SavedWeights(), True
     if hasattr(model, "originals"):
         del model.originals
     for parameter in model.parameters():
@@ -126,6 +130,11 @@ def _add_zeros(model: DecoderModel, config: LoRAConfig, trained: Collection[str]
     """Add the factors. The base's tensors in `trained` and in `stored` become part of the adapter."""
     targets, kind = set(config.targets(model.config)), DoRAAdapter if config.use_dora else LowRankAdapter
     check_not_quantized(trained, model.config, model.quantization)
+    if model.has_merged_adapter and (base := model.config.name_or_path):
+        warn_once(
+            f"When this adapter is saved, it names {base} as its base, which lacks the adapter that you have merged. "
+            "Save the merged model, and add the new adapter to the model that you load from that folder."
+        )
     for parameter in model.parameters():
         parameter.stop_gradient = True
     for layer in model.sublayers():

@@ -18,8 +18,12 @@ FILE = "classifier_config.json"
 _PEFT_CONFIG, _PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
+def settings_of(config: DecoderConfig) -> dict[str, Any]:
+    return config.labels.settings() | {"pad_token_id": config.pad_token_id}
+
+
 def write(folder: str | os.PathLike[str], config: DecoderConfig) -> None:
-    write_json(Path(folder, FILE), config.labels.settings() | {"pad_token_id": config.pad_token_id})
+    write_json(Path(folder, FILE), settings_of(config))
 
 
 def is_classifier(folder: Path | None) -> bool:
@@ -28,13 +32,20 @@ def is_classifier(folder: Path | None) -> bool:
     return path is not None and path.is_file() and read_json(path).get("task_type") == "SEQ_CLS"
 
 
+def stated(folder: Path) -> dict[str, Any]:
+    """Return the settings that are stored beside the adapter. Peft's own adapters have none."""
+    if not (folder / FILE).is_file():
+        return {}
+    settings = SettingsReader(read_json(folder / FILE), str(folder / FILE))
+    own = read_labels(settings).settings() | {"pad_token_id": settings.count("pad_token_id", None, least=-1)}
+    settings.ignore(["label2id"])
+    settings.refuse_the_rest()
+    return own
+
+
 def read(folder: Path, with_weights: Callable[[], Path | None]) -> dict[str, Any]:
     """Return the settings that the adapter changes in its base's config. `with_weights` may download the adapter."""
-    if (folder / FILE).is_file():
-        settings = SettingsReader(read_json(folder / FILE), str(folder / FILE))
-        own = read_labels(settings).settings() | {"pad_token_id": settings.count("pad_token_id", None, least=-1)}
-        settings.ignore(["label2id"])
-        settings.refuse_the_rest()
+    if own := stated(folder):
         return own | {"architectures": [CLASSIFIER]}
     stored = TensorFile((with_weights() or folder) / _PEFT_FILE)
     if not (name := next((name for name in stored if name.endswith(f".{shapes.SCORE}")), None)):

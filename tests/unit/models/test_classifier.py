@@ -135,6 +135,17 @@ def test_a_language_models_adapter_with_new_tokens_gets_a_head_that_is_saved(fam
     tiny.assert_close(tiny.logits(loaded, ids), tiny.logits(model, ids))
 
 
+def test_an_adapter_brings_its_labels_and_pad_token_unless_the_caller_gives_others(tmp_path):
+    settings = {"id2label": {0: "a", 1: "b", 2: "c"}, "problem_type": "regression", "pad_token_id": 30}
+    trained = lora.attach(load(**settings))
+    trained.save_pretrained(tmp_path)
+    model = lora.load(load(), tmp_path)
+    assert {name: getattr(model.config, name) for name in settings} == settings
+    tiny.assert_close(tiny.logits(model, IDS), tiny.logits(trained, IDS))
+    config = AutoModelForSequenceClassification.from_pretrained(tmp_path, pad_token_id=7).config
+    assert (config.pad_token_id, config.id2label) == (7, settings["id2label"])
+
+
 def test_a_classifiers_vocabulary_can_grow(tmp_path):
     model = load()
     model.resize_token_embeddings(size := model.config.vocab_size + 1)
