@@ -1,6 +1,6 @@
 """Refuses what cannot be trained on the layout. All ranks raise the error together, before the first update."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import paddle
 
@@ -89,6 +89,17 @@ def warn_of_unsaved_weights(model: paddle.nn.Layer, topology: Topology) -> None:
             f"These parameters are not frozen, but they are not saved, so whatever they learn is lost: "
             f"{listed(unsaved, 3)}. A model saves only its checkpoint_names(). "
             "Add them there, or set stop_gradient=True on them."
+        )
+
+
+def warn_of_late_parameters(model: paddle.nn.Layer, known: Collection[str], optimizers: Optimizers) -> None:
+    """Warn of parameters that no optimizer holds, if their Paddle names are not among those of the Trainer's start."""
+    held = optimizers.parameters()
+    added = [name for name, each in model.named_parameters() if not (each.stop_gradient or each.name in known)]
+    if late := [name for name in added if name not in held]:
+        warn_once(
+            f"The optimizer is older than {listed(late, 3)}, so these are not trained. After you resize the vocabulary "
+            "or add an adapter, build a new Trainer, and a new optimizer if you have your own."
         )
 
 
