@@ -77,6 +77,7 @@ class Engine:
         self.wrapped, self.precision = backprop.wrapped, backprop.precision
         self.replicas, self.masters = backprop.replicas, backprop.masters
         self.parameters = self.replicas.parameters
+        self._first_names = {parameter.name for parameter in model.parameters()}
         offloads = args.offload_optim or args.tensorwise_offload_optimizer
         self._offload = self.masters.offload = Offload(offloads and devices.has_own_memory())
         if offloads and not self._offload.is_on:
@@ -101,6 +102,7 @@ class Engine:
         self._share_criterion()
         self.optimizers = Optimizers(optimizer, schedule, self.parameters, self._args.max_grad_norm)
         checks.check_optimizers(self.optimizers, self.topology)
+        checks.warn_of_late_parameters(self.model, self._first_names, self.optimizers)
         self.replicas.add(self.optimizers.parameters())
         needs = needs_of(self.model, self.optimizers.members, callbacks, self._overridden, self.topology)
         self.masters.may_move_weights = not needs.weights_at_once

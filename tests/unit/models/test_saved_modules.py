@@ -163,3 +163,20 @@ def test_other_bad_calls_are_named():
         model.resize_token_embeddings(0)
     with pytest.raises(UserError, match="holds 128, but the ids run from 0 to 127"):
         model.resize_token_embeddings(new_token_ids=[128])
+
+
+def test_an_adapter_on_merged_weights_is_told_that_its_base_lacks_them(caplog):
+    model = lora.attach(AutoModelForCausalLM.from_pretrained(tiny.REFERENCE / "llama"))
+    assert "merged" not in caplog.text
+    lora.attach(lora.merge(model))
+    assert "lacks the adapter that you have merged" in caplog.text
+
+
+def test_tables_that_are_newer_than_the_optimizer_are_pointed_out(tmp_path, caplog):
+    model = AutoModelForCausalLM.from_pretrained(tiny.REFERENCE / "llama")
+    args = TrainingArguments(str(tmp_path), max_steps=1, report_to="none", disable_tqdm=True)
+    trainer = Trainer(model, args=args, train_dataset=[{"input_ids": [1, 5], "labels": [5, 9]}])
+    for rows, is_late in (130, False), (132, True):
+        model.resize_token_embeddings(rows)
+        trainer.train()
+        assert ("optimizer is older than model.embed_tokens.weight" in caplog.text) == is_late
