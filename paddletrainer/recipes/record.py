@@ -83,4 +83,6 @@ def _adapter(model: Any, start: StartingModel, needs_start: bool) -> RecordPart:
     if model.lora_config and (needs_start or not is_resumed):
         stored = start.read_adapter(model.config)
         identity |= {"rank": model.lora_config.r, "starting_adapter": fingerprint(stored.tensors) if stored else None}
+        # A resume would load the modules that are no longer named, and leave them frozen.
+        identity |= {"saved_modules": model.lora_config.saved_modules(model.config)}
     return RecordPart(identity, start.lora.to_dict())

@@ -72,6 +72,13 @@ def test_the_reference_of_dpo_has_the_modules_of_the_base(folder, caplog):
     assert abs(results(trained)["eval_loss"] - np.log(2)) > 1e-3
 
 
+def test_a_resume_that_would_freeze_a_saved_module_is_refused(folder, capsys):
+    settings = {"lora": True, "save_strategy": "steps", "save_steps": 1}
+    run("finetune", folder, max_steps=1, modules_to_save="norm", **settings)
+    assert cli.main(command("finetune", folder, **settings)) == 1
+    assert 'saved_modules was ["model.norm"] and is now []' in capsys.readouterr().err
+
+
 def test_check_counts_what_the_run_trains(folder, capsys):
     settings = {"lora": True, "use_dora": True, "target_modules": r".*\.[01]{1,2}\..*(k|down)_proj"}
     settings |= {"modules_to_save": "norm", "new_special_tokens_path": folder / "tokens.txt"}
