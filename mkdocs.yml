@@ -3,8 +3,18 @@ theme: readthedocs
 validation:
   omitted_files: warn
   anchors: warn
+markdown_extensions:
+  - toc:
+      slugify: !!python/name:markdown.extensions.toc.slugify_unicode
+hooks: [docs/zh/search_terms.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 plugins:
-  - search
+  - search:
+      # Japanese makes the index keep Chinese characters. Chinese itself needs a library that browsers lack.
+      lang: [en, ja]
+      min_search_length: 2
   - mkdocstrings:
       handlers:
         python:
@@ -26,6 +36,10 @@ nav:
   - Moving from PaddleNLP: migrating.md
   - Moving from PaddleFormers: paddleformers.md
   - Upgrading: upgrading.md
+  - 简体中文:
+      - 快速开始: zh/index.md
+      - 从 PaddleNLP 迁移: zh/migrating.md
+      - 从 PaddleFormers 迁移: zh/paddleformers.md
   - The Trainer:
       - Your own model: own-model.md
       - Callbacks: callbacks.md
