@@ -28,6 +28,7 @@ def save_model(folder: Path, engine: Engine, args: TrainingArguments, processors
     """Save the model. Every rank must call it. The parts of a split model are joined through `output_dir`."""
     world = engine.topology.world
     warn_of_unsaved_weights(engine.model, engine.topology)
+    adapters.warn_of_loading(engine.model, engine.topology.layout)
     shared = Path(args.output_dir, world.broadcast_object(atomic.shared_draft_name()))
     try:
         write_model = _prepare_model(shared, engine, state_dict)
@@ -101,6 +102,7 @@ def _prepare_model(shared: Path, engine: Engine, state_dict: Any) -> Callable[[P
     if not (layout.splits_model or needs_copies):
         return lambda draft: _write_whole(draft, model, state_dict)
     orders, file_names = fused.rank_ordered(engine), _adapter_file_names(engine)
+    adapters.warn_of_order([key for key, name in file_names.items() if name in orders])
     with together(world), writing(shared.parent):
         _write_pieces(shared, engine, state_dict)
     pieces = [shared / names.rank_file(names.WEIGHTS, rank) for rank in range(world.size)]

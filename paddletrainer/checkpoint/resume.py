@@ -56,7 +56,9 @@ def load_weights(source: ModelFolder, engine: Engine) -> None:
     model, rank_ordered = engine.model, fused.rank_ordered(engine)
     with together(engine.topology.world):
         stored, (degree, stored_by_rank) = source.weights(model), source.tensor_split()
-        by_rank = [name for name in stored if name in rank_ordered or name in stored_by_rank]
+        # Checkpoints of earlier releases do not list their fused weights.
+        known = {*rank_ordered, *stored_by_rank, *fused.named_as_fused(model, stored if degree > 1 else ())}
+        by_rank = [name for name in stored if name in known]
         fused.refuse_other_degree(by_rank, degree, engine.topology.tensor.size, source.folder)
         live = transfer.model_weights(engine, stored)
         masters = source.masters(model) if transfer.would_use_masters(live, stored) else StoredTensors()

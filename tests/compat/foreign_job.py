@@ -53,15 +53,21 @@ def base_class(kind):
     return getattr(transformers, "Ernie4_5ForCausalLM" if kind.startswith("ernie") else "LlamaForCausalLM")
 
 
+def config_of(kind, folder):
+    config = base_class(kind).config_class.from_pretrained(str(folder))
+    config.fuse_rms_norm = False  # That kernel needs a GPU.
+    if kind.startswith("fused"):  # The config's constructor and its file both drop these two.
+        config.fuse_attention_qkv = config.fuse_attention_ffn = True
+    return config
+
+
 def base(kind, args=None):
     folder = FOLDER / "bases" / kind.partition("+")[0]
     if not folder.is_dir():
-        fusing = {"fuse_attention_qkv": True, "fuse_attention_ffn": True} if kind.startswith("fused") else {}
-        model = base_class(kind)(base_class(kind).config_class(**SHAPE, **fusing))
+        model = base_class(kind)(base_class(kind).config_class(**SHAPE))
         model.save_pretrained(str(folder))
         np.savez(folder / "whole.npz", **{name: value.numpy() for name, value in model.state_dict().items()})
-    config = base_class(kind).config_class.from_pretrained(str(folder))
-    config.fuse_rms_norm = False  # That kernel needs a GPU.
+    config = config_of(kind, folder)
     if getattr(args, DEGREE, 1) > 1:
         setattr(config, DEGREE, args.tensor_parallel_degree)
         config.tensor_parallel_rank, config.tensor_parallel_output = args.tensor_parallel_rank, False
@@ -111,9 +117,7 @@ def build(kind, args):
 def load(kind, folder):
     adapter = kind.partition("+")[2]
     if not adapter:
-        config = base_class(kind).config_class.from_pretrained(str(folder))
-        config.fuse_rms_norm = False
-        return base_class(kind).from_pretrained(str(folder), config=config)
+        return base_class(kind).from_pretrained(str(folder), config=config_of(kind, folder))
     wrapper = {"prefix": "PrefixModelForCausalLM", "vera": "VeRAModel", "lokr": "LoKrModel"}.get(adapter, "LoRAModel")
     keywords = prefix_keywords() if adapter == "prefix" else {}
     return getattr(peft, wrapper).from_pretrained(base(kind), str(folder), **keywords)
@@ -128,6 +132,7 @@ def trainer_for(kind, layout, folder, library=paddletrainer):
 def train(kind, layout):
     folder = FOLDER / "runs" / f"{kind} {layout}"
     trainer, scores = trainer_for(kind, layout, folder), {}
+    assert kind.startswith("fused") == any("gate_up_fused_proj" in name for name in trainer.model.state_dict())
     trainer.train()
     trainer.save_model(folder / "saved")
     scores["trained"] = trainer.evaluate()["eval_loss"]

@@ -65,8 +65,6 @@ class Base(nn.Layer):
 class LoRAModel(nn.Layer):
     """Its `save_pretrained` ignores a state dict, and its file names the tensors as the base does."""
 
-    lora_split_mapping = None
-
     def __init__(self, model, scaling=2.0, pissa=False):
         super().__init__()
         self.model, degree = model, model.config.tensor_parallel_degree
@@ -74,8 +72,9 @@ class LoRAModel(nn.Layer):
         for parameter in model.parameters():
             parameter.stop_gradient = True
         values = own_columns(drawn(9, WIDTH, 2 * WIDTH))
-        model.lora_B = self.create_parameter(values.shape, default_initializer=nn.initializer.Assign(values))
-        model.lora_B.is_distributed, model.lora_B.split_axis = degree > 1, 1
+        lora_b = self.create_parameter(values.shape, default_initializer=nn.initializer.Assign(values))
+        model.gate_up.lora_B = lora_b
+        lora_b.is_distributed, lora_b.split_axis = degree > 1, 1
         model.pissa, model.apply_pissa = pissa, False
         model.register_forward_pre_hook(self._add_adapter, with_kwargs=True)
 
@@ -83,16 +82,13 @@ class LoRAModel(nn.Layer):
         if model.pissa and not model.apply_pissa:
             model.gate_up.weight.set_value(model.gate_up.weight / 2)
             model.apply_pissa = True
-        return args, keywords | {"extra": self.lora_config.scaling * keywords["x"] @ model.lora_B}
+        return args, keywords | {"extra": self.lora_config.scaling * keywords["x"] @ model.gate_up.lora_B}
 
     def forward(self, x, labels):
         return self.model(x=x, labels=labels)
 
     def get_trainable_state_dict(self):
         return {name: tensor for name, tensor in self.model.state_dict().items() if not tensor.stop_gradient}
-
-    def _get_tensor_parallel_convert_actions(self, names, is_split, ignore_error):
-        return {"lora_B": merge_fused}
 
     def save_pretrained(self, folder, **ignored):
         self.model.config.save_pretrained(folder)

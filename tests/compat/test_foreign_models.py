@@ -10,6 +10,7 @@ import pytest
 from paddletrainer import TrainingArguments, UserError, cli
 from paddletrainer.checkpoint import reader
 from paddletrainer.checkpoint.foreign import adapters
+from paddletrainer.checkpoint.sources.own import OwnCheckpoint
 from tests.compat.recording import run_peer
 from tests.compat.stand_ins import ROWS, Base, FormersModel, LoRAModel, PrefixModel, staged_adapter
 from tests.equivalence.ranks import run_ranks
@@ -28,6 +29,7 @@ LAYOUTS = {
     "data": {"per_device_train_batch_size": 1},
     "stage3": {"sharding": "stage3", "per_device_train_batch_size": 1},
 }
+QUICK = {("formers", "data"), ("lora", "stage3")}
 
 
 def train(folder, make_model, resume=None, callbacks=None, **settings):
@@ -40,7 +42,9 @@ def train(folder, make_model, resume=None, callbacks=None, **settings):
 def train_and_save(folder, kind, **settings):
     make_model = (MODELS | STAGED)[kind]
     trainer = train(folder, make_model, **settings)
-    trainer.save_model(folder / "saved")
+    with mock.patch.object(adapters, "warn_once") as warn:
+        trainer.save_model(folder / "saved")
+    assert warn.called == (kind in ("lora", "prefix") and "tensor_parallel_degree" in settings)
     resumed = train(folder / "resumed", make_model, folder / "checkpoint-2", **settings)
     assert logged(resumed, "loss") == logged(trainer, "loss")
 
@@ -60,8 +64,14 @@ def assert_same_model(folder, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        pytest.param(kind, layout, marks=() if layout == "tensor" or (kind, layout) in QUICK else pytest.mark.sweep)
+        for kind in MODELS
+        for layout in LAYOUTS
+    ],
+)
 def test_two_ranks_save_what_one_process_saves(tmp_path, kind, layout):
     run_ranks(2, train_and_save, tmp_path / "two", kind, **LAYOUTS[layout])
     train(tmp_path / "one", MODELS[kind]).model.save_pretrained(str(tmp_path))
@@ -86,9 +96,22 @@ def test_fused_weights_are_not_read_with_another_tensor_degree(tmp_path):
         reader.read_weights(tmp_path / "checkpoint-2")
 
 
+def test_an_earlier_releases_fused_weights_are_known_by_their_librarys_name_for_them(tmp_path):
+    def make(kind=Base):
+        model = kind()
+        model.mlp = paddle.nn.LayerDict({"up_gate_proj": paddle.nn.Linear(2, 2)})
+        return model
+
+    train(tmp_path, make, max_steps=2)
+    with mock.patch.object(OwnCheckpoint, "tensor_split", return_value=(2, [])):
+        with pytest.raises(UserError, match="tensor_parallel_degree=2 and cannot be read with 1"):
+            train(tmp_path, lambda: make(FormersModel), resume=True)
+        assert train(tmp_path, make, resume=True).state.global_step == 4
+
+
 def test_a_checkpoint_holds_the_adapter_alone_and_its_own_files_load_too(tmp_path):
     expected = weights(train(tmp_path, MODELS["lora"]).model)
-    assert list(reader.read_weights(tmp_path / "checkpoint-4")) == ["model.lora_B"]
+    assert list(reader.read_weights(tmp_path / "checkpoint-4")) == ["model.gate_up.lora_B"]
     (folder := tmp_path / "adapter").mkdir()
     (tmp_path / "checkpoint-4/lora_model_state.pdparams").rename(folder / "lora_model_state.pdparams")
     trainer = build(tmp_path, MODELS["lora"]())
@@ -119,6 +142,15 @@ def test_an_adapter_does_not_resume_on_another_base_or_scale(tmp_path, changed, 
         train(tmp_path, changed, resume=True)
 
 
+def test_an_adapter_does_not_resume_on_other_rows_for_new_tokens(tmp_path):
+    train(tmp_path, MODELS["lora"], max_steps=2)
+    model = MODELS["lora"]()
+    values = model.model.down.weight.numpy()
+    model.model.down.weight.set_value(np.vstack([values[:-1], -np.abs(values[-1:])]))
+    with pytest.raises(UserError, match="The base model has changed"):
+        train(tmp_path, lambda: model, resume=True)
+
+
 def test_a_checkpoint_of_an_earlier_release_brings_its_base_and_so_do_its_successors(tmp_path):
     with mock.patch.object(adapters, "is_adapter", return_value=False):
         expected = weights(train(tmp_path / "old", MODELS["lora"], max_steps=6).model)
@@ -132,7 +164,9 @@ def test_a_base_that_pissa_has_changed_is_stored_and_not_changed_again(tmp_path)
     def make():
         return LoRAModel(Base(), pissa=True)
 
-    expected = weights(train(tmp_path, make).model)
+    with mock.patch.object(adapters, "warn_once") as warn:
+        expected = weights(train(tmp_path, make).model)
+    assert "loses what a PiSSA adapter has learned" in warn.call_args.args[0]
     np.testing.assert_equal(weights(train(tmp_path, make, tmp_path / "checkpoint-2").model), expected)
 
 
@@ -156,6 +190,6 @@ def test_the_real_classes_resume_and_load_what_each_layout_saved(request, tmp_pa
     results = json.loads((tmp_path / "results.json").read_text())
     assert len(results) >= 20
     for run, losses in results.items():
-        # PaddleNLP decomposes the base again after it has loaded a PiSSA adapter, whoever saved that.
+        # PaddleNLP starts a PiSSA adapter again after it has loaded it, whoever saved that.
         compared = [losses["resumed"]] if "pissa" in run else list(losses.values())
         assert compared == pytest.approx([losses["trained"]] * len(compared), rel=1e-5), run

@@ -3,13 +3,16 @@
 import hashlib
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from paddletrainer.distributed.layout import Layout
 from paddletrainer.engine import Engine
 from paddletrainer.io import tensor_file
+from paddletrainer.io.tensor_maps import listed
+from paddletrainer.monitoring.messages import warn_once
 
 # A frozen parameter of such a name does not come from the base's files: VeRA draws random matrices, and batch
 # normalisation moves its statistics.
@@ -59,18 +62,43 @@ def mark_initialized(model: Any) -> None:
             layer.apply_pissa = True
 
 
+def warn_of_loading(model: Any, layout: Layout) -> None:
+    """Name the cases in which the class's own `from_pretrained` gives another model without an error."""
+    settings = getattr(model, "lora_config", None) if is_adapter(model) else None
+    if getattr(settings, "pissa", False):
+        warn_once(
+            "LoRAModel.from_pretrained loses what a PiSSA adapter has learned, at the first forward pass. Build the "
+            "LoRAModel as for training, call it once, and then give the saved tensors to its model.set_state_dict."
+        )
+    if getattr(settings, "loraga", False) and layout.splits_model:
+        warn_once(
+            "The LoRA-GA adapter of a split model is saved without its starting values, so it fits only the changed "
+            "base. A checkpoint holds that base. Keep one, and load it with the Trainer."
+        )
+
+
+def warn_of_order(reordered: Collection[str]) -> None:
+    """PaddleNLP cuts a prefix, and the `lora_B` of a fused weight, into consecutive slices for the tensor ranks."""
+    if reordered:
+        warn_once(
+            "The adapter is saved in the order of one process, so load it without tensor parallel: from_pretrained "
+            f"may split {listed(reordered, 1)} wrongly. To continue under tensor parallel, resume from a checkpoint."
+        )
+
+
 def base_fingerprint(engine: Engine) -> str:
     """Return a digest of the matrices that checkpoints leave out. Every rank must call it.
 
-    It counts the negative values in the first row of each. That count is the same on every layout and in every
-    float dtype.
+    It counts the negative values in the first and the last row of each. That count is the same on every layout and in
+    every float dtype. The last row of an embedding is often a new token's, which each start draws again.
     """
     kept, counts = checkpoint_names(engine.model), Counter[str]()
     for name, (tensor, shard) in engine.stored.weights().items():
         is_base_matrix = name not in kept and all(len(box.whole_shape) == 2 for box in shard.boxes)
         if is_base_matrix and shard.owner and tensor.is_floating_point():
             for box, values in shard.cut(tensor_file.host_view(tensor)):
-                if box.offset[0] == 0:
-                    counts[box.name] += int(np.signbit(tensor_file.convert(values[:1], "float32")).sum())
+                for row in (end - box.offset[0] for end in (0, box.whole_shape[0] - 1)):
+                    if 0 <= row < len(values):
+                        counts[box.name] += int(np.signbit(tensor_file.convert(values[row], "float32")).sum())
     whole = sum(map(Counter, engine.topology.world.gather_objects(dict(counts))), Counter[str]())
     return hashlib.sha256(repr(sorted(whole.values())).encode()).hexdigest()[:16]

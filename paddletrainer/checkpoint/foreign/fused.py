@@ -3,7 +3,7 @@
 A checkpoint stores the ranks' parts one after the other, which is not the order of the whole weight.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,7 @@ from paddletrainer.engine import Engine
 from paddletrainer.errors import UserError
 from paddletrainer.io.tensor_maps import listed
 
-# PaddleFormers' classes have no merge functions, but they all give the fused weight this name.
-_PADDLEFORMERS_FUSED = ".up_gate_proj."
+_FUSED_NAMES = {"paddleformers": ".up_gate_proj.", "paddlenlp": ".gate_up_fused_proj."}
 
 
 def rank_ordered(engine: Engine) -> dict[str, np.ndarray]:
@@ -30,16 +29,18 @@ def rank_ordered(engine: Engine) -> dict[str, np.ndarray]:
         return _prefix_orders(engine, ranks)
     found = {}
     merges = _merge_functions(engine.model)
-    for name, (_, shard) in engine.stored.weights().items():
+    weights = engine.stored.weights()
+    by_name = named_as_fused(engine.model, weights)  # PaddleFormers' classes have no merge functions.
+    for name, (_, shard) in weights.items():
         box = shard.boxes[0]
         if box.shape[-1:] == box.whole_shape[-1:]:
             continue
         columns = np.arange(box.whole_shape[-1])
-        if name in merges:
+        if merge := merges.get(_layer(name)):
             parts = np.split(columns if len(box.shape) == 1 else columns[None], ranks, axis=-1)
-            if not np.array_equal(order := np.ravel(merges[name](parts)), columns):
+            if not np.array_equal(order := np.ravel(merge(parts)), columns):
                 found[box.name] = order
-        elif _PADDLEFORMERS_FUSED in name:
+        elif name in by_name:
             found[box.name] = _interleaved(len(columns), ranks, parts=2)
     return {name: order for each in engine.topology.world.gather_objects(found) for name, order in each.items()}
 
@@ -47,6 +48,14 @@ def rank_ordered(engine: Engine) -> dict[str, np.ndarray]:
 def in_order(stored: np.ndarray, order: np.ndarray | None) -> np.ndarray:
     """Return a copy of a stored tensor, with its columns as one process has them."""
     return stored.copy() if order is None else stored.take(order, axis=-1)
+
+
+def named_as_fused(model: Any, names: Iterable[str]) -> set[str]:
+    """Return the names that the model's library gives to fused weights. In a user's own layers they mean nothing."""
+    kinds = {kind for layer in model.sublayers(include_self=True) for kind in type(layer).__mro__}
+    libraries = {kind.__module__.partition(".")[0] for kind in kinds}
+    marks = [mark for library, mark in _FUSED_NAMES.items() if library in libraries]
+    return {name for name in names if any(mark in name for mark in marks)}
 
 
 def refuse_other_degree(names: Collection[str], stored: int, now: int, folder: Path) -> None:
@@ -74,13 +83,21 @@ def _prefix_orders(engine: Engine, ranks: int) -> dict[str, np.ndarray]:
 
 
 def _merge_functions(model: Any) -> dict[str, Callable[[list[np.ndarray]], np.ndarray]]:
-    """Return the class's own functions that join the ranks' parts, by the names in the state dict."""
+    """Return the class's own functions that join the ranks' parts of a weight, by the path of its layer.
+
+    They order the layer's bias and `lora_B` too. A `LoRAModel`'s own functions do not know of fusing.
+    """
+    base = model.model if adapters.is_adapter(model) else model
     with suppress(NotImplementedError):
-        if adapters.is_adapter(model) and hasattr(model, "lora_split_mapping"):
-            names = adapters.names_in_file(model)
-            merges = model._get_tensor_parallel_convert_actions(list(names), is_split=False, ignore_error=True)
-            return {names[name]: merge for name, merge in merges.items() if name in names}
-        if not adapters.is_adapter(model) and hasattr(model, "get_tensor_parallel_convert_actions"):
-            names = model.state_dict()
-            return model.get_tensor_parallel_convert_actions(model.config, [*names], is_split=False, ignore_error=True)
+        if hasattr(base, "get_tensor_parallel_convert_actions"):
+            tensors = base.state_dict()
+            merges = base.get_tensor_parallel_convert_actions(
+                base.config, [*tensors], is_split=False, ignore_error=True
+            )
+            by_id = {id(tensors[name]): merge for name, merge in merges.items() if name in tensors}
+            return {_layer(name): by_id[id(each)] for name, each in model.state_dict().items() if id(each) in by_id}
     return {}
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
