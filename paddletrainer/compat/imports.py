@@ -29,6 +29,8 @@ _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 def install() -> None:
     """Explain the submodules that are absent, and watch for a Trainer that is not ours."""
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):  # The package was reloaded.
+        return
     sys.meta_path.insert(0, _Finder())
     for library in LIBRARIES:
         when_imported(f"{library}.trainer.trainer", _warn_of_trainers)
@@ -36,8 +38,8 @@ def install() -> None:
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
     """Call `action` with the module now, or else right after its import. This never imports it."""
-    if name in sys.modules:
-        action(sys.modules[name])
+    if (module := sys.modules.get(name)) is not None:
+        action(module)
     else:
         _waiting.setdefault(name, []).append(action)
 
@@ -78,7 +80,10 @@ class _ActingLoader:
 
 def _warn_of_trainers(module: ModuleType) -> None:
     """A changed import does not reach the classes that derive from the library's own Trainer."""
-    library, construct = LIBRARIES[module.__name__.partition(".")[0]], module.Trainer.__init__
+    home = getattr(getattr(module, "Trainer", None), "__module__", "")
+    if not (library := LIBRARIES.get(home.removesuffix(".trainer.trainer"))):
+        return  # A program has put a stand-in, or a module of ours, under that name.
+    construct = module.Trainer.__init__
 
     @functools.wraps(construct)
     def warn_and_construct(trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -4,10 +4,12 @@ import json
 import sys
 from dataclasses import dataclass
 from textwrap import dedent
+from types import ModuleType
 
 import pytest
 
-from paddletrainer import UserError
+from paddletrainer import UserError, trainer
+from paddletrainer.compat import imports
 from tests.compat.recording import run_peer
 from tests.toys import Line, build
 
@@ -83,6 +85,19 @@ def test_the_line_works_before_or_after_the_librarys_imports(tmp_path, place):
 def test_a_script_without_the_line_is_told_of_it(tmp_path, place):
     output = run_script(tmp_path, **{place: "import paddletrainer"})
     assert "This SFTTrainer runs on PaddleNLP's own Trainer" in output and LINE in output
+
+
+def test_the_import_hook_is_installed_once_and_leaves_stand_ins_alone(monkeypatch):
+    finders, construct = list(sys.meta_path), trainer.Trainer.__init__
+    imports.install()
+    assert sys.meta_path == finders
+    monkeypatch.setattr(imports, "_waiting", {})
+    for module in (None, ModuleType("paddlenlp.trainer.trainer"), trainer):
+        monkeypatch.setattr(sys, "meta_path", [])
+        monkeypatch.setitem(sys.modules, "paddlenlp.trainer.trainer", module)
+        imports.install()
+    monkeypatch.undo()
+    assert trainer.Trainer.__init__ is construct
 
 
 def test_our_trainer_names_the_line_when_it_gets_the_librarys_arguments(tmp_path):
