@@ -109,8 +109,8 @@ class Trainer:
         self._take_model(model)
         self._checkpoints = Checkpoints(args)
 
-        listed, internal = starting_callbacks(args, callbacks or ())
-        self.callback_handler = CallbackHandler(listed, model, tokenizer, *optimizers, internal=internal)
+        listed, self._internal_callbacks = starting_callbacks(args, callbacks or ())
+        self.callback_handler = CallbackHandler(listed, model, tokenizer, *optimizers)
         self.callback_handler.engine, self.callback_handler.grad_sampler = self.engine, self.sample_gradients
         self._fire("on_init_end")
         self._memory_tracker.stop_and_update_metrics(stage="init")
@@ -228,7 +228,7 @@ class Trainer:
     def _build_loop(self, resumer: Resumer, ignore_keys_for_eval: Any) -> TrainingLoop:
         evaluation.check_has_data(self)
         self.engine.check_trainable()
-        self.callback_handler.train_dataloader = loader = self.get_train_dataloader()
+        self._own_handler().train_dataloader = loader = self.get_train_dataloader()
         feed = Feed(loader, self.args)
         progress = resumer.load_weights_and_progress(feed)
         self.state, self.control = self._with_rank_flags(progress.state), TrainerControl()
@@ -365,7 +365,8 @@ class Trainer:
         """
         self._memory_tracker.start("test")
         loader = self.get_test_dataloader(test_dataset)
-        loss_only = self.args.prediction_loss_only
+        if loss_only := self.args.prediction_loss_only:
+            notice("predict returns no predictions and computes no metrics, because prediction_loss_only is set.")
         output = evaluation.timed_pass(self, loader, "Prediction", loss_only, ignore_keys, metric_key_prefix)
         self._memory_tracker.stop_and_update_metrics(output.metrics, "test")
         return PredictionOutput(output.predictions, output.label_ids, output.metrics)
@@ -580,8 +581,12 @@ class Trainer:
 
     def _fire(self, event: str, **keywords: Any) -> None:
         """Pass an event to the callbacks."""
-        self.callback_handler.scope = self._trainer_scope  # A script may have assigned another handler.
-        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **keywords)
+        self.control = getattr(self._own_handler(), event)(self.args, self.state, self.control, **keywords)
+
+    def _own_handler(self) -> CallbackHandler:
+        """Return the handler with this Trainer's scope and bookkeeping, as a script may have assigned another."""
+        self.callback_handler.scope, self.callback_handler.internal = self._trainer_scope, self._internal_callbacks
+        return self.callback_handler
 
     def _overridden(self) -> frozenset[str]:
         return overridden_methods(self, Trainer)

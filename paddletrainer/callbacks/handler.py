@@ -6,6 +6,7 @@ from typing import Any
 
 from paddletrainer.arguments import TrainingArguments
 from paddletrainer.callbacks.base import TrainerCallback
+from paddletrainer.callbacks.flow import DefaultFlowCallback
 from paddletrainer.distributed.watchdog import rank as watchdog
 from paddletrainer.monitoring.messages import logger
 from paddletrainer.state import TrainerControl, TrainerState
@@ -41,12 +42,10 @@ class CallbackHandler(TrainerCallback):
         tokenizer: Any,
         optimizer: Any,
         lr_scheduler: Any,
-        *,
-        internal: Iterable[Any] = (),
     ) -> None:
         self.callbacks: list[Any] = []
-        #: The Trainer's own bookkeeping. It gets each event first. Scripts index `callbacks`, so it is kept apart.
-        self.internal = list(internal)
+        #: The Trainer's own bookkeeping. Scripts index `callbacks`, so it is kept apart.
+        self.internal: list[Any] = []
         for callback in callbacks:
             self.add_callback(callback)
         self.model, self.tokenizer, self.optimizer, self.lr_scheduler = model, tokenizer, optimizer, lr_scheduler
@@ -59,7 +58,10 @@ class CallbackHandler(TrainerCallback):
 
     @property
     def all_callbacks(self) -> list[Any]:
-        return [*self.internal, *self.callbacks]
+        """`internal` follows the flow callback, so that one which a script puts first can add to the logs' file."""
+        flows = (place for place, each in enumerate(self.callbacks, 1) if isinstance(each, DefaultFlowCallback))
+        place = next(flows, 0)
+        return [*self.callbacks[:place], *self.internal, *self.callbacks[place:]]
 
     @property
     def callback_list(self) -> str:
@@ -74,9 +76,10 @@ class CallbackHandler(TrainerCallback):
 
     def pop_callback(self, callback: Any) -> Any:
         """Remove and return the callback, or the first of that class. Return None if there is none."""
-        for index, held in enumerate(self.callbacks):
-            if isinstance(held, callback) if isinstance(callback, type) else held is callback:
-                return self.callbacks.pop(index)
+        for callbacks in (self.callbacks, self.internal):
+            for index, held in enumerate(callbacks):
+                if isinstance(held, callback) if isinstance(callback, type) else held is callback:
+                    return callbacks.pop(index)
         return None
 
     def remove_callback(self, callback: Any) -> None:

@@ -5,7 +5,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from paddletrainer import DefaultFlowCallback, PrinterCallback, Trainer, TrainerCallback
+from paddletrainer import CallbackHandler, DefaultFlowCallback, PrinterCallback, Trainer, TrainerCallback
+from paddletrainer.callbacks.trackers.files import MetricsFileCallback
 from tests.toys import Line, build, line_rows, logged, on, weights
 
 
@@ -16,6 +17,21 @@ def test_scripts_see_only_the_callbacks_that_paddlenlp_has(tmp_path):
     trainer.train()
     for path in ("metrics.jsonl", "ranks/metrics_rank0.json"):
         assert '"loss": 4.0' in (tmp_path / path).read_text()
+
+
+def test_a_callback_that_is_put_first_adds_to_the_metrics_file_under_a_new_handler_too(tmp_path):
+    trainer = build(tmp_path, Line(), line_rows(2))
+    listed = [on(log=lambda event: event.logs.update(own=7)), *trainer.callback_handler.callbacks]
+    trainer.callback_handler = CallbackHandler(listed, trainer.model, None, None, None)
+    trainer.train()
+    assert '"own": 7' in (tmp_path / "metrics.jsonl").read_text()
+
+
+def test_an_internal_callback_can_be_removed_by_its_class(tmp_path):
+    trainer = build(tmp_path, Line(), line_rows(2))
+    trainer.remove_callback(MetricsFileCallback)
+    trainer.train()
+    assert not (tmp_path / "metrics.jsonl").exists()
 
 
 def test_a_second_callback_of_one_class_is_announced_through_the_modules_logger(tmp_path):
