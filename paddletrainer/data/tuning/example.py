@@ -56,6 +56,8 @@ class Example(NamedTuple):
     stays_together: bool = True
     remarks: Remarks = Remarks()
     split_cause: str = "by the chat template"
+    #: By how much a reward model should prefer the first sample of a pair.
+    margin: float = 0.0
 
     def parts(self) -> list["Example"]:
         return [self] if self.stays_together else [Example((sample,), len(sample.labels)) for sample in self.samples]

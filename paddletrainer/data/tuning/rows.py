@@ -4,6 +4,7 @@ import hashlib
 import json
 import struct
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import lru_cache
@@ -21,6 +22,8 @@ _TOKENS, _OFFSETS, _COUNTS = "tokens.bin", "offsets.bin", "counts.json"
 _CHECKSUMS = "checksums.json"
 # Only a mixture has this file. It holds where each sample starts and ends among the tokens. Offsets then count spans.
 _SPANS = "spans.bin"
+# Only pairs with margins have this file. It holds the row's index and the margin of each pair in a row with any.
+_MARGINS = "margins.bin"
 _TOKEN_TYPE, _OFFSET_TYPE = "<i4", "<i8"
 _REMEMBERED_EXAMPLES = 2**14
 
@@ -36,7 +39,7 @@ class MappedRows:
         checksums = json.loads((folder / _CHECKSUMS).read_bytes())
         if verify and checksums != _checksums(folder):
             raise ValueError("its files do not match their checksums")
-        content = " ".join(checksums[name] for name in (_TOKENS, _OFFSETS, _SPANS) if name in checksums)
+        content = " ".join(checksums[name] for name in (_TOKENS, _OFFSETS, _SPANS, _MARGINS) if name in checksums)
         self.counts = Counts(**json.loads((folder / _COUNTS).read_bytes()))
         content += f" {self.counts.epochs}" * (self.counts.epochs > 1)
         self.digest: str = hashlib.sha256(content.encode()).hexdigest()
@@ -45,12 +48,19 @@ class MappedRows:
         self._offsets = np.memmap(folder / _OFFSETS, _OFFSET_TYPE, "r", shape=self.counts.packed_rows + 1)
         self._tokens = np.memmap(folder / _TOKENS, _TOKEN_TYPE, "r", shape=(self.counts.tokens, len(_COLUMNS)))
         self._spans = np.memmap(folder / _SPANS, _OFFSET_TYPE, "r").reshape(-1, 2) if _SPANS in checksums else None
+        self._margins = np.memmap(folder / _MARGINS, "<f8", "r").reshape(-1, 2) if _MARGINS in checksums else None
 
     def __len__(self) -> int:
         return self.counts.packed_rows
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        index = range(len(self))[index]
+        row = self._tokens_of(index := range(len(self))[index])
+        if self._margins is None:
+            return row
+        start, end = (bisect_left(self._margins[:, 0], each) for each in (index, index + 1))
+        return row | {"margins": np.array(self._margins[start:end, 1], np.float32)} if end > start else row
+
+    def _tokens_of(self, index: int) -> dict[str, np.ndarray]:
         start, end = self._offsets[index : index + 2]
         if self._spans is None:
             return dict(zip(_COLUMNS, np.array(self._tokens[start:end].T, np.int64), strict=True))
@@ -75,7 +85,7 @@ class StoredExamples:
     def __init__(self, folder: Path, examples: Iterable[Example]) -> None:
         self._folder = folder
         self._token_ends, self._sample_ends = array("q", [0]), array("q", [0])
-        self._sizes, self._stays_together = array("q"), array("b")
+        self._sizes, self._stays_together, self._margins = array("q"), array("b"), array("f")
         with open(folder / _TOKENS, "wb") as tokens:
             for example in examples:
                 for sample in example.samples:
@@ -83,6 +93,7 @@ class StoredExamples:
                 self._sample_ends.append(len(self._token_ends) - 1)
                 self._sizes.append(example.size)
                 self._stays_together.append(example.stays_together)
+                self._margins.append(example.margin)
 
     def write_rows(self, order: np.ndarray, packing: Packing, counts: Counts) -> None:
         """Write the rows that the examples with these numbers make."""
@@ -101,8 +112,8 @@ class StoredExamples:
         """Return an example to be packed. In place of its tokens it has their places in the file, as ranges."""
         samples = range(self._sample_ends[number], self._sample_ends[number + 1])
         spans = (cast(list[int], range(self._token_ends[index], self._token_ends[index + 1])) for index in samples)
-        stays_together = bool(self._stays_together[number])
-        return Example(tuple(Sample(span, span) for span in spans), self._sizes[number], stays_together=stays_together)
+        example = Example(tuple(Sample(span, span) for span in spans), self._sizes[number])
+        return example._replace(stays_together=bool(self._stays_together[number]), margin=self._margins[number])
 
 
 def _write_tokens(file: IO[bytes], sample: Sample) -> int:
@@ -112,12 +123,14 @@ def _write_tokens(file: IO[bytes], sample: Sample) -> int:
 
 def _write_offsets(folder: Path, rows: Iterable[list[Example]], counts: Counts, write: Callable[[Sample], int]) -> None:
     """Write where each row ends. `write` stores a sample, and returns how many entries that took."""
-    with open(folder / _OFFSETS, "wb") as offsets:
+    with open(folder / _OFFSETS, "wb") as offsets, open(folder / _MARGINS, "wb") as margins:
         end = 0
         offsets.write(struct.pack("<q", end))
         for row in rows:
             samples = [sample for example in row for sample in example.samples]
             offsets.write(struct.pack("<q", end := end + sum(map(write, samples))))
+            if any(example.margin for example in row):
+                margins.writelines(struct.pack("<2d", counts.packed_rows, example.margin) for example in row)
             counts.packed_rows += 1
             counts.longest_row = max(counts.longest_row, sum(len(sample.labels) for sample in samples))
             counts.most_samples = max(counts.most_samples, len(samples))
@@ -138,7 +151,8 @@ def file_checksum(file: Path) -> str:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    names = _TOKENS, _OFFSETS, _COUNTS, *[_SPANS] * (folder / _SPANS).exists()
+    optional = [name for name in (_SPANS, _MARGINS) if (folder / name).exists() and (folder / name).stat().st_size]
+    names = _TOKENS, _OFFSETS, _COUNTS, *optional
     return {name: file_checksum(folder / name) for name in names}
 
 
