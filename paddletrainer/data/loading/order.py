@@ -101,7 +101,7 @@ class GlobalBatchSampler(paddle.io.BatchSampler):
     def _order(self) -> Sequence[int]:
         if self.size == self._all_rows:
             return self._permutation()
-        return (np.asarray(self._permutation()) + self.epoch * self.size) % self._all_rows  # type: ignore[return-value]
+        return (np.asarray(self._permutation()) + self.epoch * self.size) % self._all_rows
 
     def _permutation(self) -> Sequence[int]:
         if self.seed is None:
