@@ -1,6 +1,7 @@
 """`paddletrainer generate`: continue prompts with a model, or with a base and an adapter."""
 
 import json
+from typing import TYPE_CHECKING
 
 from paddletrainer.arguments import PdArgumentParser
 from paddletrainer.backend import devices, runtime
@@ -8,7 +9,6 @@ from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.errors import UserError
 from paddletrainer.models.auto import load_pretrained
 from paddletrainer.models.generation.decoding import Decoding
-from paddletrainer.models.generation.generate import Continuation, continue_prompts
 from paddletrainer.models.specs.quantization import quantization_of
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
@@ -17,6 +17,9 @@ from paddletrainer.recipes.generate.arguments import DecodingArguments, Generate
 from paddletrainer.recipes.generate.prompts import Prompt, Prompter, file_rows, typed_rows
 from paddletrainer.recipes.named_model import NamedModel
 from paddletrainer.recipes.stop_tokens import stop_ids
+
+if TYPE_CHECKING:
+    from paddletrainer.models.generation.generate import Continuation
 
 
 def main(argv: list[str]) -> None:
@@ -36,6 +39,9 @@ def main(argv: list[str]) -> None:
     if not devices.has_16_bit_arithmetic(runtime.select_device(args.device)) and args.dtype != "float32":
         raise UserError(f"dtype is {args.dtype}, which needs an accelerator. On a CPU, use float32.")
     model = load_pretrained(origin, config, args.dtype, quantization=quantization)
+    # Paddle has now been loaded quietly. A plain import of it would make every library log its requests.
+    from paddletrainer.models.generation.generate import continue_prompts
+
     cut = 0
     for first in range(0, len(prompts), args.batch_size):
         batch = prompts[first : first + args.batch_size]
@@ -59,7 +65,7 @@ def _parse(argv: list[str]) -> tuple[GenerateArguments, DecodingArguments, list[
     return args, decoding, typed.prompt
 
 
-def _format(prompt: Prompt, answer: Continuation, tokenizer: Tokenizer | None, as_json: bool) -> str:
+def _format(prompt: Prompt, answer: "Continuation", tokenizer: Tokenizer | None, as_json: bool) -> str:
     text = tokenizer.decode(answer.text_ids, skip_special_tokens=True) if tokenizer else None
     if not as_json and text is not None:
         return text
