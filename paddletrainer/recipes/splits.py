@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,9 +48,17 @@ class SplitChooser:
         data_sets, weights = self._weighted("train" if share else split)
         limit = data.max_train_samples if split == "train" else data.max_eval_samples
         selection = self._selection(data_sets, dev_share=share, is_dev=split == "dev", limit=limit)
+        if split == "dev" and share:
+            self._warn_of_replaced_dev_split()
         if split == "dev" and len(set((data.eval_dataset_prob or ()) if share else weights)) > 1:
             warn_once("The weights in eval_dataset_prob are not used, since an evaluation reads every row once.")
         return ChosenRows(selection, self._mixture(weights) if split == "train" else None)
+
+    def _warn_of_replaced_dev_split(self) -> None:
+        field, names = self._data.names_of("dev")
+        with suppress(UserError):  # Most data sets that need a share have no dev split.
+            if names and self._find(names, field, "dev"):
+                warn_once(f"The dev split of {names} is not used, since dev_share is set. To use it, remove dev_share.")
 
     def _mixture(self, weights: list[float]) -> RowMixture | None:
         strategy, rows = self._data.mix_strategy, self._data.num_samples_each_epoch

@@ -2,7 +2,7 @@
 
 from paddletrainer.recipes.arguments.lora import BLOCK_SIZE_HELP, QUANTIZATION_HELP, LoRAArguments
 from paddletrainer.recipes.arguments.model import REVISION_HELP, ModelArguments, TrainedModelArguments
-from paddletrainer.recipes.arguments.rows import CHAT_TEMPLATE_HELP, RowArguments
+from paddletrainer.recipes.arguments.rows import CHAT_TEMPLATE_HELP, RowArguments, data_sets
 from paddletrainer.recipes.arguments.run import RecipeArguments, TuningArguments
 
 __all__ = [
@@ -16,4 +16,5 @@ __all__ = [
     "RowArguments",
     "TrainedModelArguments",
     "TuningArguments",
+    "data_sets",
 ]

@@ -25,6 +25,15 @@ def read_weights(value: Any) -> list[float]:
     return weights
 
 
+def data_sets(default: str | None, help: str) -> Any:
+    """Declare a setting that names data sets, joined by commas or as a list."""
+
+    def read(value: Any) -> str:
+        return ",".join(convert(name, str) for name in (value if isinstance(value, list | tuple) else [value]))
+
+    return setting(default, help, read=read)
+
+
 @dataclass
 class RowArguments(Settings):
     """Data."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from paddletrainer.arguments import Settings, inert, refused, setting
-from paddletrainer.recipes.arguments import RowArguments, TuningArguments
+from paddletrainer.recipes.arguments import RowArguments, TuningArguments, data_sets
 
 LOSS_TYPES = ("sigmoid", "hinge", "ipo", "dpop", "kto_pair", "sppo_hard", "nca_pair", "simpo", "or", "orpo")
 _WITHOUT_REFERENCE = ("simpo", "or", "orpo")
@@ -16,14 +16,14 @@ _USUAL_TRAIN, _USUAL_DEV = "./data/train.jsonl", "./data/dev.jsonl"
 class PreferenceDataArguments(RowArguments):
     """Data."""
 
-    train_dataset_path: str = setting(_USUAL_TRAIN, "The file or folder of training pairs.")
-    dev_dataset_path: str = setting(_USUAL_DEV, "The file or folder of evaluation pairs.")
+    train_dataset_path: str = data_sets(_USUAL_TRAIN, "The file or folder of training pairs.")
+    dev_dataset_path: str = data_sets(_USUAL_DEV, "The file or folder of evaluation pairs.")
     max_seq_len: int = setting(4096, "The most tokens of a prompt with both answers, and of a packed row.", at_least=3)
     max_prompt_len: int = setting(2048, "The tokens that a prompt keeps if its pair is too long.", at_least=1)
     zero_padding: bool = True
     flash_mask: bool = inert(False, "Packed rows never need a dense mask.")
     _: KW_ONLY
-    dataset_name_or_path: str | None = setting(None, "A folder with train.json and dev.json, a file, or a hub name.")
+    dataset_name_or_path: str | None = data_sets(None, "A folder with train.json and dev.json, a file, or a hub name.")
 
     def fill_in(self) -> None:
         super().fill_in()

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from paddletrainer.arguments import Settings, inert, refused, setting
-from paddletrainer.recipes.arguments import RowArguments, TuningArguments
+from paddletrainer.recipes.arguments import RowArguments, TuningArguments, data_sets
 
 _PADDING_IS_FREE = "No work is done on padding."
 _FOR_SFT_TRAINER = "For PaddleNLP's SFTTrainer, and unused by its script."
@@ -14,10 +14,10 @@ _FOR_SFT_TRAINER = "For PaddleNLP's SFTTrainer, and unused by its script."
 class FinetuneDataArguments(RowArguments):
     """Data."""
 
-    dataset_name_or_path: str | None = setting(None, "A folder with train.json and dev.json, a file, or a hub name.")
-    train_dataset_path: str | None = setting(None, "The training file or folder, in place of the data set's.")
-    dev_dataset_path: str | None = setting(None, "The evaluation file or folder, in place of the data set's.")
-    test_dataset_path: str | None = setting(None, "The file or folder for do_predict, in place of the data set's.")
+    dataset_name_or_path: str | None = data_sets(None, "A folder with train.json and dev.json, a file, or a hub name.")
+    train_dataset_path: str | None = data_sets(None, "The training file or folder, in place of the data set's.")
+    dev_dataset_path: str | None = data_sets(None, "The evaluation file or folder, in place of the data set's.")
+    test_dataset_path: str | None = data_sets(None, "The file or folder for do_predict, in place of the data set's.")
     max_length: int = setting(2048, "The most tokens of a prompt with its answer, and of a packed row.", at_least=2)
     src_length: int = setting(1024, "The most tokens of a prompt. A longer one loses its start.", at_least=1)
     autoregressive: bool = setting(False, "Take src as plain text and train on all of it.")

@@ -6,7 +6,13 @@ from dataclasses import MISSING, dataclass
 from paddletrainer.arguments import IntervalStrategy, Settings, inert, refused, setting
 from paddletrainer.data.pretraining.samples import parse_split
 from paddletrainer.errors import UserError
-from paddletrainer.recipes.arguments import RecipeArguments, RowArguments, TrainedModelArguments, TuningArguments
+from paddletrainer.recipes.arguments import (
+    RecipeArguments,
+    RowArguments,
+    TrainedModelArguments,
+    TuningArguments,
+    data_sets,
+)
 
 _NO_CACHE = "The sample index is built at every start, and never stored."
 _USUAL_FLOOR = 1e-5
@@ -99,10 +105,10 @@ class TextModelArguments(PretrainModelArguments):
 class TextDataArguments(RowArguments):
     """Data."""
 
-    dataset_name_or_path: str | None = setting(None, "A folder with train.json and dev.json, a file, or a hub name.")
-    train_dataset_path: str | None = setting(None, "The text to train on: files, folders or hub names.")
-    dev_dataset_path: str | None = setting(None, "The text to evaluate.")
-    test_dataset_path: str | None = setting(None, "The text for do_predict.")
+    dataset_name_or_path: str | None = data_sets(None, "A folder with train.json and dev.json, a file, or a hub name.")
+    train_dataset_path: str | None = data_sets(None, "The text to train on: files, folders or hub names.")
+    dev_dataset_path: str | None = data_sets(None, "The text to evaluate.")
+    test_dataset_path: str | None = data_sets(None, "The text for do_predict.")
     max_seq_length: int = setting(1024, "The most tokens in a row. A longer document goes on in the next.", at_least=1)
     zero_padding: bool = True
     truncate_packing: bool = setting(True, "Fill each packed row. Its last document goes on in the next row.")

@@ -55,6 +55,19 @@ def test_no_dev_row_is_trained_as_a_copy_or_a_repeat(folder):
     assert 18 <= splits["dev"].counts.rows <= 20
 
 
+def test_a_dev_share_says_that_it_replaces_a_dev_split(folder, caplog):
+    prepared(folder, dataset_name_or_path="rows/train.json", dev_share=0.25, do_eval=True)
+    assert "is not used" not in caplog.text
+    prepared(folder, dataset_name_or_path="rows", dev_share=0.25, do_eval=True)
+    assert "The dev split of rows is not used" in caplog.text
+
+
+def test_a_config_may_list_its_data_sets(folder):
+    settings = {"model_name_or_path": "model", "output_dir": "out", "train_dataset_path": ["a b.json", "rows"]}
+    (folder / "run.json").write_text(json.dumps(settings))
+    assert DPO.from_command(["run.json", "--do_train"]).data.train_dataset_path == "a b.json,rows"
+
+
 def test_pairs_have_a_dev_share_and_a_folder_too(folder):
     splits = prepared(folder, DPO, train_dataset_path="pairs/train.jsonl", dev_share=0.25, do_eval=True)
     assert [rows.counts.rows for rows in splits.values()] == [6, 2]
