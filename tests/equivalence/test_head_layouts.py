@@ -11,8 +11,8 @@ from paddletrainer import Trainer
 from paddletrainer.models import AutoModelForCausalLM, AutoModelForSequenceClassification, lora
 from tests.equivalence.decoder_runs import REFERENCE, assert_same_run, collate, rows_of
 from tests.equivalence.layouts import arguments, logged, parse, run_on, sweep
-from tests.toy_text import TEMPLATE
-from tests.tuning_runs import history, results, run, workspace
+from tests.toy_text import TEMPLATE, write_rows
+from tests.tuning_runs import PAIRS, history, results, run, workspace
 
 #: A large epsilon keeps AdamW from magnifying the rounding of tiny gradients.
 SETTINGS = {"max_steps": 3, "learning_rate": 1e-3, "adam_epsilon": 1e-4}
@@ -110,7 +110,7 @@ def test_a_classifier_with_lora(layout, alone, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "layout", ["pp2+x2+recompute", "tp2+sp", *sweep("tp2", "cp2", "stage3+recompute", "ep2", "tp2+sp+cp2")]
+    "layout", ["pp2+x2+recompute", *sweep("tp2+sp", "tp2", "cp2", "stage3+recompute", "ep2", "tp2+sp+cp2")]
 )
 def test_a_loss_on_hidden_states(layout, alone, tmp_path):
     assert_as_alone(train_on_states, "qwen3_moe-balanced", layout, alone, tmp_path)
@@ -138,6 +138,7 @@ def reward(layout, folder, output, **settings):
 )
 def test_a_reward_model_and_its_exact_resume(layout, adapts, tmp_path):
     folder = workspace(tmp_path, "qwen3_moe-balanced", TEMPLATE)
+    write_rows(folder / "pairs/train.jsonl", [pair | {"margin": index % 3} for index, pair in enumerate(PAIRS[:8])])
     expected, output = (
         reward("one", folder, "alone", lora=adapts),
         run_on(layout, reward, folder, "out", lora=adapts)[0],

@@ -1,11 +1,15 @@
 """Rows for a reward model: the pairs of preference training, with each side as one finished text."""
 
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from paddletrainer.data.conversations import Conversation
+from paddletrainer.data.conversations import PAIR_COLUMNS, Conversation, Remarks, RowReader
+from paddletrainer.data.records import Record
 from paddletrainer.data.tuning.example import IGNORED, Dropped, Example, Sample
 from paddletrainer.data.tuning.preference import PreferenceEncoder
+
+_LARGEST_MARGIN = 1e30  # It must fit in 32 bits.
 
 
 @dataclass(frozen=True)
@@ -16,8 +20,19 @@ class RewardEncoder(PreferenceEncoder):
     Pairs are cut as for DPO. The labels only mark the answers, for the counts and the example that a run shows.
     """
 
+    columns = (*PAIR_COLUMNS, "margin")
+
     def settings(self) -> list[Any]:
         return ["reward", *super().settings()]
+
+    def encode(self, record: Record) -> Example | Dropped:
+        example = super().encode(record)
+        return example if isinstance(example, Dropped) else example._replace(margin=_margin(record))
+
+    def _read(self, record: Record) -> tuple[list[Conversation], Remarks]:
+        pair, remarks = super()._read(record)
+        _margin(record)  # `check` must report a bad one too.
+        return pair, remarks._replace(unused_fields=tuple(name for name in remarks.unused_fields if name != "margin"))
 
     def _encode_pair(self, uncut: list[Conversation]) -> Example | Dropped:
         example = super()._encode_pair(uncut)
@@ -38,3 +53,11 @@ class RewardEncoder(PreferenceEncoder):
         ids = ids[: self.max_seq_len]
         start = next(place for place, label in enumerate(sample.labels) if label != IGNORED)
         return Sample(ids, [IGNORED if place < start else token for place, token in enumerate([*ids[1:], IGNORED])])
+
+
+def _margin(record: Record) -> float:
+    row = RowReader(record)
+    margin = row.parsed("margin") if row.has("margin") else 0
+    if type(margin) not in (int, float) or not abs(margin) < _LARGEST_MARGIN:
+        raise row.error(f"'margin' is {reprlib.repr(margin)}. Give a number, such as 0.5, or leave it out.")
+    return float(margin)

@@ -16,7 +16,9 @@ from paddletrainer.recipes.reward.arguments import RewardLossArguments
 def pad_reward_pairs(rows: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """Pad the rows. Each pair's label is the index of its better side, which always comes first."""
     batch = pad_rows(rows)
-    return batch | {"labels": np.zeros(sample_starts(batch).sum() // 2, np.int64)}
+    pairs = sample_starts(batch).sum(axis=1) // 2
+    margins = [row.get("margins", np.zeros(count, np.float32)) for row, count in zip(rows, pairs, strict=True)]
+    return batch | {"labels": np.zeros(pairs.sum(), np.int64), "margins": np.concatenate(margins)}
 
 
 class RewardLoss:
@@ -27,13 +29,13 @@ class RewardLoss:
         """The loss is a mean over pairs, so the Trainer weights micro-batches by those."""
         return len(inputs["labels"])
 
-    def __call__(self, rewards: paddle.Tensor) -> paddle.Tensor:
-        """`rewards` is [pairs, 2]: the chosen side's, and then the rejected one's."""
+    def __call__(self, rewards: paddle.Tensor, wanted_margins: paddle.Tensor) -> paddle.Tensor:
+        """`rewards` is [pairs, 2]: the chosen side's, and then the rejected one's. The rows give `wanted_margins`."""
         chosen, rejected = rewards.unbind(axis=1)
         margins = chosen - rejected
         figures = {"accuracy": (margins > 0).astype(rewards.dtype), "margin": margins}
         report_loss_parts(figures | {"rewards/chosen": chosen, "rewards/rejected": rejected})
-        loss = -F.log_sigmoid(margins).mean()
+        loss = -F.log_sigmoid(margins - wanted_margins.astype(rewards.dtype)).mean()
         if weight := self.settings.center_rewards_coefficient:
             return loss + weight * (chosen + rejected).square().mean()
         return loss

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import paddle
 
+from paddletrainer.backend.tensors import upload
 from paddletrainer.engine.loss_parts import report_loss_parts
 from paddletrainer.recipes.reward import Reward
 from paddletrainer.recipes.reward.config import RewardConfig
@@ -26,7 +28,8 @@ class RewardTrainer(TuningTrainer):
     def compute_loss(self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False) -> Any:
         scores = model(**{name: inputs[name] for name in _MODEL_INPUTS}, per_sample=True)
         with paddle.amp.auto_cast(enable=False):
-            loss = self.criterion(rewards := scores.logits.reshape([-1, 2]))
+            (margins,) = upload([np.asarray(inputs["margins"])])
+            loss = self.criterion(rewards := scores.logits.reshape([-1, 2]), margins)
             if hasattr(scores, "sample_balance_losses"):  # All answers weigh the same, as all pairs do.
                 report_loss_parts({"balance_loss": (balance_loss := scores.sample_balance_losses.mean())})
                 loss = loss + self.model.balance_loss_coef * balance_loss if self.model.training else loss

@@ -10,8 +10,13 @@ import pytest
 import paddletrainer
 from paddletrainer import UserError, cli
 from paddletrainer.data.records import Record
+from paddletrainer.data.tuning.counts import Counts
+from paddletrainer.data.tuning.packing import Packing
 from paddletrainer.data.tuning.reward import RewardEncoder
+from paddletrainer.data.tuning.rows import MappedRows, StoredExamples
+from paddletrainer.data.tuning.rows import write_rows as write_token_rows
 from paddletrainer.models import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from paddletrainer.recipes.reward.loss import pad_reward_pairs
 from tests.compat.recording import recording, run_peer
 from tests.toy_text import EOS, TEMPLATE, chat, toy_tokenizer, write_rows
 from tests.tuning_runs import PAIRS, WORDS, command, history, results, run, workspace
@@ -21,7 +26,10 @@ TEXTS = [
     {"prompt": f"{word}?", "chosen": word.upper()[: 2 + index % 4], "rejected": "no" + "." * (index % 3)}
     for index, word in enumerate(WORDS)
 ]
-CHATS = [{side: chat(row["prompt"], row[side]) for side in ("chosen", "rejected")} for row in TEXTS]
+CHATS = [
+    {side: chat(row["prompt"], row[side]) for side in ("chosen", "rejected")} | {"margin": index % 3 * 0.75}
+    for index, row in enumerate(TEXTS)
+]
 #: The plain job has no pad token, so EOS takes its place and is not the token that is scored.
 JOBS = {
     "plain": {"rows": TEXTS, "settings": {}},
@@ -80,7 +88,8 @@ def test_the_first_updates_are_those_of_trl(trl_reward, name, tmp_path):
     tiny.assert_close([tiny.logits(model, [ids]).item() for ids in expected["ids"]], expected["rewards"], 1e-4)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.sweep), True])
+@pytest.mark.slow
 def test_a_run_on_packed_pairs_evaluates_resumes_and_exports(folder, lora, caplog):
     settings = {"lora": lora, "do_eval": True, "max_seq_len": 60, "per_device_train_batch_size": 1, "max_steps": 3}
     settings |= {"save_strategy": "steps", "save_steps": 2}
@@ -104,6 +113,29 @@ def test_a_run_on_packed_pairs_evaluates_resumes_and_exports(folder, lora, caplo
         again = run("reward", folder, f"{key}-{lora}", **settings | {key: output, "do_train": False})
         assert results(again)["eval_loss"] == results(output)["eval_loss"]
     assert "new head" not in caplog.text
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_each_margin_stays_with_its_pair(tmp_path, is_mixed):
+    rows = [row | ({"margin": index / 4} if index % 5 > 2 else {}) for index, row in enumerate(TEXTS)]
+    encoder = RewardEncoder(toy_tokenizer(), 60, 30)
+    examples = [encoder.encode(Record(row, "pairs", 1)) for row in rows]
+    assert not any(example.remarks.unused_fields for example in examples)
+    order, counts = np.array([9, 3, 0, 1, 2, 5, 3, 8]) if is_mixed else np.arange(len(rows)), Counts()
+    counts.tokens = sum(len(sample.labels) for example in examples for sample in example.samples)
+    if is_mixed:
+        StoredExamples(tmp_path, examples).write_rows(order, Packing(40), counts)
+    else:
+        write_token_rows(tmp_path, Packing(40).rows(examples), counts)
+    packed = list(MappedRows(tmp_path))
+    assert len(packed) < len(order)
+    assert pad_reward_pairs(packed)["margins"].tolist() == [rows[index].get("margin", 0) for index in order]
+
+
+@pytest.mark.parametrize("margin", ["wide", True, [1], float("inf"), 10**50])
+def test_a_margin_that_is_no_number_is_refused(margin):
+    with pytest.raises(UserError, match=r"'margin' is .* Give a number"):
+        RewardEncoder(toy_tokenizer(), 60, 30).check(Record(TEXTS[0] | {"margin": margin}, "pairs", 1))
 
 
 def test_the_commands_of_language_models_refuse_a_reward_model(folder, tmp_path, capsys):
