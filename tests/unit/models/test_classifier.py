@@ -215,7 +215,7 @@ def train(folder, adapts, resume=None, criterion=None, ignored=(0, 1, 5), **sett
     return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-@pytest.mark.parametrize("adapts", [False, True])
+@pytest.mark.parametrize("adapts", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_training_weighs_labelled_samples_resumes_exactly_and_exports(adapts, tmp_path):
     model, losses = train(tmp_path / "whole", adapts, per_device_train_batch_size=4)
     assert np.abs(model.score.weight.numpy() - load("llama3-tied").score.weight.numpy()).max() > 1e-3
