@@ -93,8 +93,8 @@ class Tokenizer:
 
         Truncation keeps the special tokens. As in transformers, `max_length` alone switches it on.
         """
-        if isinstance(add_special_tokens, str | Sequence):
-            raise UserError("The tokenizer's second parameter is add_special_tokens. Pass a second text as text_pair=.")
+        if isinstance(add_special_tokens, str | Sequence):  # In transformers, the second place is that of `text_pair`.
+            text_pair, add_special_tokens = add_special_tokens, True
         if truncation is None and max_length is not None and not batches.padding_strategy(padding):
             truncation = True
         with self._truncating(batches.truncation_strategy(truncation), max_length, text_pair, add_special_tokens):
@@ -194,10 +194,10 @@ class Tokenizer:
         """Return the ids of a conversation, or its text. The template alone decides which special tokens it gets.
 
         A list of conversations gives a batch. The keywords of padding and truncation apply, and `return_dict` adds the
-        attention mask. All other keywords are variables of the template.
+        attention mask. Every keyword is also a variable of the template.
         """
-        keywords = {name: variables.pop(name) for name in _BATCH_KEYWORDS if name in variables}
-        returns_dict, template = variables.pop("return_dict", False), self.chat_for(bool(variables.get("tools")))
+        keywords = {"truncation": False} | {name: variables[name] for name in _BATCH_KEYWORDS if name in variables}
+        template, messages = self.chat_for(bool(variables.get("tools"))), list(messages)
         is_batch = any(isinstance(first, list | tuple) for first in messages[:1])
         chats: Any = messages if is_batch else [messages]
         texts = [template.render(chat, variables, add_generation_prompt) for chat in chats]
@@ -205,7 +205,7 @@ class Tokenizer:
         if not tokenize:
             return text
         batch = self(text, add_special_tokens=False, **keywords)
-        return batch if returns_dict else batch["input_ids"]
+        return batch if variables.get("return_dict") else batch["input_ids"]
 
     @property
     def bos_token_id(self) -> int | None:

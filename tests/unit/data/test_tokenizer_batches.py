@@ -11,7 +11,7 @@ from paddletrainer import DataCollatorWithPadding
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.errors import UserError
 from tests.compat.recording import recording, run_peer
-from tests.toy_text import BOS, EOS, toy_tokenizer
+from tests.toy_text import BOS, EOS, chat, toy_tokenizer
 from tests.unit.data import tokenizer_calls
 
 
@@ -79,7 +79,6 @@ def test_the_collator_pads_labels_on_the_tokenizers_side_and_to_its_length():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda t: t("a", "b"), "text_pair="),
         (lambda t: t(["a"], text_pair=["b", "c"]), "text has 1 texts, but text_pair has 2"),
         (lambda t: t("a", padding="left"), "padding is 'left'"),
         (lambda t: t("a", padding=True, padding_side="Left"), "padding_side is 'Left'"),
@@ -102,3 +101,11 @@ def test_the_collator_pads_labels_on_the_tokenizers_side_and_to_its_length():
 def test_mistakes_are_named(call, message):
     with pytest.raises(UserError, match=message):
         call(toy_tokenizer())
+
+
+def test_calls_that_earlier_releases_took_still_work():
+    tokenizer, messages = toy_tokenizer("{{ messages[0].content }} {{ max_length }} {{ padding }}"), chat("ab")
+    expected = tokenizer.encode("ab 3 False", add_special_tokens=False)
+    assert tokenizer.apply_chat_template(iter(messages), max_length=3, padding=False) == expected
+    assert tokenizer("ab", False)["input_ids"] == expected[:2]
+    assert tokenizer("a", "b") == tokenizer("a", text_pair="b") != tokenizer("a")
