@@ -10,11 +10,14 @@ from typing import Any
 
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.errors import UserError
+from paddletrainer.io.tensor_maps import LazyTensors
 from paddletrainer.models import AutoTokenizer, DecoderConfig
 from paddletrainer.models.decoder_model import DecoderModel
 from paddletrainer.models.lora.adapter_files import Adapter
+from paddletrainer.models.weights import shapes
 from paddletrainer.models.weights.fingerprint import fingerprint
 from paddletrainer.monitoring.messages import warn_once
+from paddletrainer.recipes.live_weights import adapter_weights, sampled_weights
 from paddletrainer.recipes.starting_model import StartingModel
 
 # The models whose weights are no longer those of their folder.
@@ -31,15 +34,10 @@ def as_tokenizer(given: Any) -> Tokenizer | None:
         raise UserError(f"The tokenizer is a {type(given).__name__}. Give an AutoTokenizer, its name or its folder.")
     with tempfile.TemporaryDirectory(prefix=f"{type(given).__name__}-") as folder:
         given.save_pretrained(folder)
-        return Tokenizer.from_pretrained(folder)
-
-
-def current_fingerprint(model: DecoderModel) -> str | None:
-    """Identify the weights as they are now. If no rank can read them whole, they count as those that were loaded."""
-    if model.quantization or model.topology.layout.splits_model:
-        return model.weights_fingerprint
-    trained = fingerprint(model.whole_tensors())  # Under an adapter, these leave out the frozen base.
-    return f"{model.weights_fingerprint}+{trained}" if model.lora_config else trained
+        tokenizer = Tokenizer.from_pretrained(folder)
+    for name in ("padding_side", "truncation_side", "model_max_length"):  # PaddleNLP does not save changes to these.
+        setattr(tokenizer, name, getattr(given, name, None) or getattr(tokenizer, name))
+    return tokenizer
 
 
 @dataclass
@@ -62,7 +60,8 @@ class GivenModel(GivenTokenizer):
     def __post_init__(self) -> None:
         if problems := list(self._problems()):
             raise UserError("\n".join(problems))
-        self._adapter = self._copy_adapter()
+        held = self.model.lora_config
+        self._adapter = Adapter(held, adapter_weights(self.model)) if held else None  # It identifies the run's start.
 
     @property
     def has_stored_adapter(self) -> bool:
@@ -106,7 +105,7 @@ class GivenModel(GivenTokenizer):
     def _load_base(self, config: DecoderConfig, may_defer: bool) -> Any:
         model = self.model
         model.config = replace(model.config, generation=config.generation)
-        if not model.lora_config:  # An adapter has kept the base as it was.
+        if not (model.lora_config or model.quantization):  # Either has kept the base as it was.
             self._identify_weights()
             if self.lora.lora and model in _changed:
                 warn_once(
@@ -118,18 +117,12 @@ class GivenModel(GivenTokenizer):
 
     def _identify_weights(self) -> None:
         model = self.model
-        earlier, model.weights_fingerprint = model.weights_fingerprint, current_fingerprint(model)
-        if earlier != model.weights_fingerprint:
+        weights = sampled_weights(model)
+        # The folder of a language model has no classifier's head, and an adapter saves its own.
+        headless = LazyTensors([name for name in weights if name != shapes.SCORE], weights.__getitem__)
+        if model.weights_fingerprint not in (current := fingerprint(weights), fingerprint(headless)):
+            model.weights_fingerprint = current
             _changed.add(model)
-
-    def _copy_adapter(self) -> Adapter | None:
-        """Return the model's adapter as it is now. It identifies the start of the run."""
-        model = self.model
-        if not model.lora_config:
-            return None
-        if model.topology.layout.splits_model:
-            return Adapter(model.lora_config, {})
-        return Adapter(model.lora_config, {name: array.copy() for name, array in model.whole_tensors().items()})
 
 
 def _built_already(settings: str) -> str:

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from paddletrainer import DPOConfig, DPOTrainer
-from paddletrainer.models import AutoModelForCausalLM
-from tests.equivalence.layouts import logged, parse, run_on, sweep
-from tests.tuning_runs import PAIRS, workspace
+from paddletrainer import DPOConfig, DPOTrainer, Trainer
+from paddletrainer.models import AutoConfig, AutoModelForCausalLM
+from paddletrainer.models.lora import attach
+from paddletrainer.recipes.live_weights import adapter_weights, current_fingerprint
+from tests.equivalence.layouts import arguments, logged, parse, run_on, sweep
+from tests.tuning_runs import PAIRS, REFERENCE, workspace
 
 
 def train_and_predict(layout, folder, lora, has_ref_model):
@@ -51,3 +53,21 @@ def test_the_run_is_that_of_one_process(layout, lora, has_ref_model, tmp_path):
     for found in run_on(layout, train_and_predict, tmp_path, lora, has_ref_model):
         for ours, alone in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours, alone, rtol=1e-4)
+
+
+def read_object(layout, folder):
+    args = arguments(layout, folder / layout, 4)
+    model = AutoModelForCausalLM.from_pretrained(folder / "model")
+    Trainer(model, args=args)  # Under stage 3, it takes the weights away.
+    base = current_fingerprint(model)
+    return base, model.weights_fingerprint, adapter_weights(attach(model))
+
+
+@pytest.mark.parametrize("layout", ["tp2", *sweep("stage3", "pp2", "ep2", "tp2+ep2", "dp2+tp2")])
+def test_an_objects_weights_are_identified_as_its_files_are(layout, tmp_path):
+    config = AutoConfig.from_pretrained(REFERENCE / "qwen3_moe", vocab_size=5001)  # Its embedding is only sampled.
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    expected = read_object("one", tmp_path)[2]
+    for of_object, of_files, adapter in run_on(layout, read_object, tmp_path):
+        assert of_object == of_files
+        np.testing.assert_equal(adapter, expected)

@@ -23,7 +23,7 @@ from paddletrainer.recipes.dpo.losses import PreferenceLoss
 from paddletrainer.recipes.dpo.pairs import ScoredPairs, chosen_totals, pad_pairs, sample_slots
 from paddletrainer.recipes.dpo.reference import ReferenceModel
 from paddletrainer.recipes.flat_config import as_config
-from paddletrainer.recipes.given_model import current_fingerprint
+from paddletrainer.recipes.live_weights import current_fingerprint
 from paddletrainer.recipes.tuning_trainer import TuningTrainer
 
 _MODEL_INPUTS = ("input_ids", "position_ids", "attention_mask", "labels")
@@ -41,7 +41,9 @@ class DPOTrainer(TuningTrainer):
     _collate = staticmethod(pad_pairs)
     _tokenized_class = ScoredPairs
 
-    def __init__(self, model: Any = None, ref_model: Any = None, args: Any = None, **keywords: Any) -> None:
+    def __init__(
+        self, model: Any = None, ref_model: Any = None, args: Any = None, *others: Any, **keywords: Any
+    ) -> None:
         if isinstance(ref_model, TrainingArguments) and args is None:
             ref_model, args = None, ref_model
         self.ref_model = self.ref_fingerprint = None
@@ -50,7 +52,7 @@ class DPOTrainer(TuningTrainer):
             self.ref_model = load_reference(ref_model, args)
             self.ref_fingerprint = current_fingerprint(self.ref_model)
         self._is_scoring, self._dev_chosen_length = False, 1.0
-        super().__init__(model, args, **keywords)
+        super().__init__(model, args, *others, **keywords)
         self.reference = ReferenceModel(self.model, self.recipe.start)
         if self.ref_model:
             check_same_tokens(self.ref_model, self.model)
