@@ -11,19 +11,19 @@ from paddletrainer.errors import UserError
 
 Config = TypeVar("Config", bound="FlatConfig")
 # A script's `TrainingArguments` leave these false without meaning anything by it.
-_NOT_COPIED = ("do_train", "overwrite_output_dir")
+_COPIED_IF_TRUE = ("do_train", "overwrite_output_dir")
 
 
 @dataclass
 class FlatConfig(Settings):
     """The first base of a config such as `SFTConfig`. Its other bases are the `arguments` of its recipe.
 
-    These defaults differ from the command's. A script brings its model, and `train()` begins a new run.
+    These defaults differ from the command's. A script brings its model, and `script_folder` decides on overwriting.
     """
 
     model_name_or_path: str = ""
     output_dir: str = "trainer_output"
-    overwrite_output_dir: bool = True
+    overwrite_output_dir: bool | None = None
     do_train: bool = True
 
     @classmethod
@@ -48,7 +48,8 @@ def as_config(kind: type[Config], args: Any) -> Config:
             f"Derive it from {kind.__name__}."
         )
     values = {field.name: getattr(args, field.name) for field in fields(args) if field.init}
-    return kind(**{name: value for name, value in values.items() if value is not None and name not in _NOT_COPIED})
+    values |= {name: values[name] or None for name in _COPIED_IF_TRUE}
+    return kind(**{name: value for name, value in values.items() if value is not None})
 
 
 def as_groups(config: FlatConfig, kinds: Sequence[type]) -> list[Any]:

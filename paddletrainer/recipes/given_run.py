@@ -13,6 +13,7 @@ from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RowArguments
 from paddletrainer.recipes.flat_config import as_groups
 from paddletrainer.recipes.given_model import GivenModel, GivenTokenizer, as_tokenizer
+from paddletrainer.recipes.script_folder import overwriting_decided
 from paddletrainer.recipes.tuning import TuningRecipe
 
 # The parameters that the Trainers of TRL and PaddleNLP have, and ours do not.
@@ -73,6 +74,22 @@ def build_recipe(
     return recipe
 
 
+def load_for_script(recipe: TuningRecipe, may_add_metrics: bool) -> Any:
+    """Check the run, tokenize its rows, and return the model."""
+    args = recipe.args
+    if not may_add_metrics:
+        recipe.check_best_model_metric()
+    with overwriting_decided(args):
+        model = recipe.load_model()
+    if args.do_train:  # A config that is derived from this one would take do_eval for a wish to evaluate.
+        args.do_eval = _evaluates_while_training(args)
+    return model
+
+
+def _evaluates_while_training(args: Any) -> bool:
+    return IntervalStrategy(args.evaluation_strategy) is not IntervalStrategy.NO
+
+
 def _name_of(model: Any, in_config: str) -> str:
     if model is not None and not isinstance(model, str | os.PathLike):
         raise UserError(
@@ -124,7 +141,7 @@ def _use_rows(recipe: TuningRecipe, rows: Mapping[str, Any]) -> None:
                 notice(f"The {split} data is the Trainer's {name}, and not that of {min(unused)}.")
     args.do_train = rows["train"] is not None or bool(named & {"train_dataset_path", "dataset_name_or_path"})
     has_dev = rows["dev"] is not None or bool(named & {"dev_dataset_path", "dev_share"})
-    is_on = IntervalStrategy(args.evaluation_strategy) is not IntervalStrategy.NO
+    is_on = _evaluates_while_training(args)
     if is_on and not has_dev and "dataset_name_or_path" not in named:
         raise UserError('Evaluation is on, but there is no eval_dataset. Give one, or set evaluation_strategy="no".')
     args.do_eval = has_dev or is_on

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 import paddle
 
-from paddletrainer.arguments import IntervalStrategy
 from paddletrainer.data.tuning.rows import MappedRows, pad_rows
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring.messages import warn_once
 from paddletrainer.recipes.flat_config import FlatConfig, as_config
-from paddletrainer.recipes.given_run import build_recipe, either, refuse_keywords
-from paddletrainer.recipes.output import RunFolder
+from paddletrainer.recipes.given_collator import CheckedCollator
+from paddletrainer.recipes.given_run import build_recipe, either, load_for_script, refuse_keywords
+from paddletrainer.recipes.script_folder import noting_the_end, overwriting_decided, resume_point
 from paddletrainer.recipes.tuning import TuningRecipe
 from paddletrainer.state import EvalLoopOutput, PredictionOutput, TrainOutput
 from paddletrainer.trainer import Trainer
@@ -22,7 +22,8 @@ from paddletrainer.trainer import Trainer
 class TuningTrainer(Trainer):
     """A Trainer that takes raw rows, and lets its recipe check and tokenize them and load the model.
 
-    A command passes its prepared recipe as `args`. For a script, the same recipe is made from the parameters.
+    A command has set up its recipe and loaded the model, and passes the recipe as `args`. For a script, the Trainer
+    takes the same steps itself, with a recipe that it makes of the parameters.
     """
 
     recipe_class: ClassVar[type[TuningRecipe]]
@@ -49,35 +50,29 @@ class TuningTrainer(Trainer):
         **unknown: Any,
     ) -> None:
         refuse_keywords(type(self).__name__, unknown, self.config_class)
-        self._is_scripted = not isinstance(args, TuningRecipe)
         named_sets = eval_dataset if _is_dict_of_sets(eval_dataset) else {}
-        recipe = args
+        self._is_scripted = not isinstance(args, TuningRecipe)
         if self._is_scripted:
+            tokenizer = either(processing_class=processing_class, tokenizer=tokenizer)
+            adapter = either(peft_config=peft_config, lora_config=lora_config)
+            rows = {"train": train_dataset, "dev": next(iter(named_sets.values()), eval_dataset)}
             recipe = build_recipe(
-                self.recipe_class,
-                as_config(self.config_class, args),
-                model,
-                either(processing_class=processing_class, tokenizer=tokenizer),
-                either(peft_config=peft_config, lora_config=lora_config),
-                {"train": train_dataset, "dev": next(iter(named_sets.values()), eval_dataset)},
+                self.recipe_class, as_config(self.config_class, args), model, tokenizer, adapter, rows
             )
             recipe.compute_metrics = compute_metrics
-            # The script's own code may add any metric.
-            if not (compute_metrics or callbacks or named_sets) and "recipe_class" in vars(type(self)):
-                recipe.check_best_model_metric()
-            model = recipe.load_model()
-            if recipe.args.do_train:  # A config that is derived from this one would take it for a wish to evaluate.
-                recipe.args.do_eval = IntervalStrategy(recipe.args.evaluation_strategy) is not IntervalStrategy.NO
+            is_subclassed = "recipe_class" not in vars(type(self))
+            model = load_for_script(
+                recipe, may_add_metrics=any((compute_metrics, callbacks, named_sets, is_subclassed))
+            )
+        else:
+            recipe = args
         self.recipe: Any = recipe
-        train, dev = (self._dataset(rows) if rows else None for rows in map(recipe.splits.get, ("train", "dev")))
-        if named_sets:
-            first, *others = named_sets
-            dev = {first: dev} | {name: self._tokenized(named_sets[name], f"eval_dataset[{name!r}]") for name in others}
+        train, dev = self._data_sets(named_sets)
         super().__init__(
             model,
             self._criterion(),
             recipe.args,
-            data_collator or self._collate,
+            CheckedCollator(data_collator) if data_collator else self._collate,
             train,
             dev,
             recipe.tokenizer,
@@ -88,7 +83,8 @@ class TuningTrainer(Trainer):
             processing_class=recipe.tokenizer,
         )
         if self._is_scripted:
-            recipe.finish_set_up(self)
+            with overwriting_decided(self.args):
+                recipe.finish_set_up(self)
 
     @property
     def processing_class(self) -> Any:
@@ -102,19 +98,30 @@ class TuningTrainer(Trainer):
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
     ) -> TrainOutput:
-        """Train the model as it is now, or resume from a checkpoint's folder, or with True from the newest one."""
+        """Go on from the checkpoints in `output_dir`, unless this process has finished their run, or else begin one.
+
+        A folder or True resumes that checkpoint or the newest, and False begins a new run in any case.
+        """
         if not self._is_scripted:
             return super().train(resume_from_checkpoint, ignore_keys_for_eval)
         if self.train_dataset is not None and not self._is_tokenized(self.train_dataset):
             raise UserError(f"train_dataset was replaced by raw rows. Pass them to a new {type(self).__name__}.")
-        if resume_from_checkpoint is None:
-            resume_from_checkpoint = RunFolder(self.recipe.args).resume_point()
+        self.args.do_train = True  # A Trainer without training data may have been built on the same config since.
         try:
-            return super().train(resume_from_checkpoint, ignore_keys_for_eval)
+            with overwriting_decided(self.args, resume_from_checkpoint), noting_the_end(self.args):
+                if resume_from_checkpoint is None:
+                    resume_from_checkpoint = resume_point(self.args)
+                trained = super().train(resume_from_checkpoint, ignore_keys_for_eval)
         except SystemExit as stop:
             if stop.code == 128 + signal.SIGINT:  # A notebook's stop button ends the cell, and not the process.
                 raise KeyboardInterrupt from None
             raise
+        if trained.global_step == self.loop_internals.first_step > 0:
+            warn_once(
+                f"The run in {self.args.output_dir} had finished already, so nothing was trained, and the model has "
+                "that run's weights. To train anew, set overwrite_output_dir or name another output_dir."
+            )
+        return trained
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """Log and return the metrics of `eval_dataset`, which may be raw rows, a path, or a dict of these."""
@@ -159,6 +166,14 @@ class TuningTrainer(Trainer):
     def _ready(self, rows: Any, name: str, packs: bool = True) -> Any:
         """Return the data set for an evaluation that is about to begin."""
         return self._tokenized(rows, name, packs)
+
+    def _data_sets(self, named_sets: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Return the data sets for training and evaluation. The recipe's dev split is the first of `named_sets`."""
+        train, dev = (self._dataset(rows) if rows else None for rows in map(self.recipe.splits.get, ("train", "dev")))
+        if named_sets:
+            first, *others = named_sets
+            dev = {first: dev} | {name: self._tokenized(named_sets[name], f"eval_dataset[{name!r}]") for name in others}
+        return train, dev
 
     def _tokenized(self, rows: Any, name: str, packs: bool = True) -> Any:
         return rows if self._is_tokenized(rows) else self._dataset(self.recipe.tokenize_rows(rows, name, packs))

@@ -14,6 +14,8 @@ from paddletrainer import (
     DPOConfig,
     DPOTrainer,
     EMACallback,
+    RewardConfig,
+    RewardTrainer,
     SFTConfig,
     SFTTrainer,
     TrainerCallback,
@@ -21,6 +23,7 @@ from paddletrainer import (
     UserError,
     encode_conversation,
 )
+from paddletrainer.data.tuning.rows import pad_rows
 from paddletrainer.models import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -29,6 +32,7 @@ from paddletrainer.models import (
     LoRAConfig,
     lora,
 )
+from paddletrainer.recipes import script_folder
 from tests.toy_text import TEMPLATE, chat, toy_tokenizer
 from tests.tuning_runs import PAIRS, REFERENCE, ROWS, history, results, run, workspace
 
@@ -114,8 +118,30 @@ def test_a_cell_that_runs_again_starts_afresh_and_keeps_the_earlier_checkpoints(
     assert losses(build("finetune", max_steps=1, **saving)) == expected[:1]
     assert [path.name for path in (tmp_path / "out").glob("checkpoint-*")] == ["checkpoint-1"]
     assert len(list((tmp_path / "out/overwritten").glob("checkpoint-*"))) == 2
-    assert losses(build("finetune", overwrite_output_dir=False, **saving))[0] == expected[0]
+    assert losses(build("finetune", resume_from_checkpoint=True, **saving))[0] == expected[0]
     assert losses(first)[0] < expected[0]
+    assert first.args.overwrite_output_dir is None  # A config that is derived from it overwrites no other folder.
+
+
+@pytest.mark.parametrize("recipe", ["finetune", pytest.param("dpo", marks=pytest.mark.sweep)])
+def test_a_script_that_is_started_again_goes_on_and_loses_nothing(recipe, build, tmp_path, monkeypatch, capsys):
+    def started_again(**keywords):
+        monkeypatch.setattr(script_folder, "_finished_here", set())
+        return build(recipe, save_strategy="steps", save_steps=1, warmup_ratio=0.1, **keywords)
+
+    expected = losses(build(recipe, output_dir=tmp_path / "whole", warmup_ratio=0.1))
+    with pytest.raises(KeyboardInterrupt):
+        started_again(callbacks=[Interrupting]).train()
+    with pytest.raises(UserError, match=r"The training data has changed.* set overwrite_output_dir"):
+        started_again(train_dataset=KINDS[recipe][2][1:9])
+    with pytest.raises(UserError, match=r"learning_rate was 0.003 and is now 0.1"):
+        started_again(learning_rate=0.1).train()
+    assert losses(started_again(callbacks=[Interrupting])) == expected  # Step 1 is not made again.
+    assert "nothing was trained" not in capsys.readouterr().err
+    assert losses(started_again(callbacks=[Interrupting])) == expected
+    assert "nothing was trained" in capsys.readouterr().err
+    assert not (tmp_path / "out/overwritten").exists()
+    assert losses(started_again(overwrite_output_dir=True, max_steps=1)) == expected[:1]
 
 
 class Interrupting(TrainerCallback):
@@ -124,17 +150,16 @@ class Interrupting(TrainerCallback):
             os.kill(os.getpid(), signal.SIGINT)
 
 
-@pytest.mark.parametrize("recipe", KINDS)
+@pytest.mark.parametrize("recipe", [pytest.param("finetune", marks=pytest.mark.sweep), "dpo"])
 def test_the_stop_button_ends_the_cell_and_the_run_resumes_exactly(recipe, folder, build):
     expected, model = losses(build(recipe, max_steps=3)), load(folder)
     trainer = build(recipe, model, max_steps=3, callbacks=[Interrupting])
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    again = build(recipe, model, max_steps=3)  # The object has been trained by now.
-    if recipe == "dpo":
+    if recipe == "dpo":  # The object has been trained by now, so it is another reference.
         with pytest.raises(UserError, match="The base model has changed"):
-            again.train(resume_from_checkpoint=True)
-    assert losses(trainer if recipe == "dpo" else again, resume_from_checkpoint=True) == expected
+            build(recipe, model, max_steps=3)
+    assert losses(trainer if recipe == "dpo" else build(recipe, model, max_steps=3)) == expected
     with pytest.raises(UserError, match="The training data has changed"):
         build(recipe, train_dataset=KINDS[recipe][2][1:9]).train(resume_from_checkpoint=True)
 
@@ -172,7 +197,22 @@ def test_a_subclass_changes_the_loss(build):
     assert doubled[0] == pytest.approx(2 * plain[0])
 
 
-@pytest.mark.parametrize("adapted", [False, True])
+def test_a_collator_of_another_library_is_refused_where_it_would_teach_something_else(build):
+    def without_positions(rows):
+        return {name: column for name, column in pad_rows(rows).items() if name != "position_ids"}
+
+    def unshifted(rows):
+        batch = pad_rows(rows)
+        return batch | {"labels": paddle.to_tensor(np.where(batch["attention_mask"], batch["input_ids"], -100))}
+
+    assert losses(build("finetune", data_collator=without_positions)) == losses(build("finetune"))
+    with pytest.raises(UserError, match="has left out position_ids"):
+        build("finetune", data_collator=without_positions, zero_padding=True).train()
+    with pytest.raises(UserError, match="learn to repeat its input"):
+        build("finetune", data_collator=unshifted).train()
+
+
+@pytest.mark.parametrize("adapted", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_the_reference_is_the_model_as_it_was_given_however_often_it_trains(adapted, build, folder):
     model = load(folder)
     build("finetune", model, lora=adapted).train()
@@ -220,6 +260,8 @@ def test_ref_model_is_the_reference_and_a_resume_insists_on_it(build, folder):
 def test_an_adapter_on_changed_weights_gets_a_warning(build, folder, capsys):
     model, warning = load(folder), "an adapter is saved without its base"
     build("finetune", load(folder), lora=True)
+    with_new_head = AutoModelForSequenceClassification.from_pretrained(folder / "model", num_labels=1)
+    RewardTrainer(with_new_head, RewardConfig(lora=True))
     build("finetune", model).train()
     build("finetune", model)
     assert warning not in capsys.readouterr().err
@@ -246,10 +288,12 @@ def test_a_merged_model_cannot_score_pairs_as_its_reference(build):
 def test_the_habits_of_other_libraries(build, folder, tmp_path, monkeypatch):
     class Foreign:
         save_pretrained = toy_tokenizer(TEMPLATE).save_pretrained
+        padding_side = "left"  # PaddleNLP's tokenizers do not save a change to it.
 
     args = TrainingArguments(str(tmp_path), learning_rate=0.5, evaluation_strategy="epoch")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    trainer = DPOTrainer(load(folder), None, args, train_dataset=PAIRS, eval_dataset=PAIRS, processing_class=Foreign())
+    trainer = DPOTrainer(load(folder), None, args, None, PAIRS, PAIRS, Foreign())
+    assert trainer.tokenizer.padding_side == "left"
     assert (trainer.args.learning_rate, trainer.processing_class.chat_template) == (0.5, TEMPLATE)
     adapter = LoRAConfig(r=2, lora_alpha=0.5, target_modules=["q_proj"], lora_dropout=0.1)
     model = build("finetune", lora_config=adapter, formatting_func=None).model
