@@ -53,17 +53,15 @@ class TuningTrainer(Trainer):
         named_sets = eval_dataset if _is_dict_of_sets(eval_dataset) else {}
         self._is_scripted = not isinstance(args, TuningRecipe)
         if self._is_scripted:
+            config = as_config(self.config_class, args)
             tokenizer = either(processing_class=processing_class, tokenizer=tokenizer)
             adapter = either(peft_config=peft_config, lora_config=lora_config)
             rows = {"train": train_dataset, "dev": next(iter(named_sets.values()), eval_dataset)}
-            recipe = build_recipe(
-                self.recipe_class, as_config(self.config_class, args), model, tokenizer, adapter, rows
-            )
+            recipe = build_recipe(self.recipe_class, config, model, tokenizer, adapter, rows)
             recipe.compute_metrics = compute_metrics
             is_subclassed = "recipe_class" not in vars(type(self))
-            model = load_for_script(
-                recipe, may_add_metrics=any((compute_metrics, callbacks, named_sets, is_subclassed))
-            )
+            may_add_metrics = any((compute_metrics, callbacks, named_sets, is_subclassed))
+            model = load_for_script(recipe, may_add_metrics)
         else:
             recipe = args
         self.recipe: Any = recipe

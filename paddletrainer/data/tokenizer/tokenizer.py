@@ -196,7 +196,8 @@ class Tokenizer:
         A list of conversations gives a batch. The keywords of padding and truncation apply, and `return_dict` adds the
         attention mask. Every keyword is also a variable of the template.
         """
-        keywords = {"truncation": False} | {name: variables[name] for name in _BATCH_KEYWORDS if name in variables}
+        keywords = {name: variables[name] for name in _BATCH_KEYWORDS if name in variables}
+        keywords.setdefault("truncation", False)
         template, messages = self.chat_for(bool(variables.get("tools"))), list(messages)
         is_batch = any(isinstance(first, list | tuple) for first in messages[:1])
         chats: Any = messages if is_batch else [messages]
