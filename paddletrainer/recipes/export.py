@@ -19,7 +19,7 @@ from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.weights import folder, paddlenlp_layout, shapes, untrained
 from paddletrainer.models.weights.origin import locate
-from paddletrainer.monitoring.messages import notice
+from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.final_model import latest_model
 
 _CONFIG_SUFFIXES = (*YAML_SUFFIXES, ".json")
@@ -134,7 +134,12 @@ def _copy_companions(checkpoint: Path, out: Path) -> None:
 
 
 def _merge(source: Path, base: str | None, revision: str | None, out: Path, dtype: str | None) -> None:
-    base = base or adapter_files.base_of(source) or str(source)
+    if not (base := base or adapter_files.base_of(source)):
+        base = str(source)
+        warn_once(
+            f"{source} holds a whole model and an adapter, and the adapter is merged into that model. If the model "
+            "has been merged already, remove the adapter's files, or give the original base with --base."
+        )
     try:
         origin = locate(base, revision, str(source))
         base_folder = origin.base_folder(weights=True)

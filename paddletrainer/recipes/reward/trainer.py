@@ -7,6 +7,7 @@ import paddle
 
 from paddletrainer.backend.tensors import upload
 from paddletrainer.engine.loss_parts import report_loss_parts
+from paddletrainer.errors import UserError
 from paddletrainer.recipes.reward import Reward
 from paddletrainer.recipes.reward.config import RewardConfig
 from paddletrainer.recipes.reward.loss import RewardLoss, pad_reward_pairs
@@ -26,6 +27,8 @@ class RewardTrainer(TuningTrainer):
     _collate = staticmethod(pad_reward_pairs)
 
     def compute_loss(self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False) -> Any:
+        if "margins" not in inputs:
+            raise UserError("The batch has no margins. Let your data_collator add them, with one number for each pair.")
         scores = model(**{name: inputs[name] for name in _MODEL_INPUTS}, per_sample=True)
         with paddle.amp.auto_cast(enable=False):
             (margins,) = upload([np.asarray(inputs["margins"])])

@@ -84,6 +84,16 @@ def test_merging_an_adapter_keeps_the_outputs(tmp_path, family):
         tiny.assert_close(tiny.logits(AutoModelForCausalLM.from_pretrained(merged), ids), tiny.logits(model, ids))
 
 
+def test_an_adapter_beside_a_whole_model_is_not_merged_in_silence(tmp_path, caplog):
+    model = tiny.load()
+    lora.attach(model, LoRAConfig(r=2))
+    model.save_pretrained(tmp_path / "both")
+    lora.merge(model)
+    model.save_pretrained(tmp_path / "both")
+    export(tmp_path / "both", tmp_path / "out")
+    assert "has been merged already" in caplog.text
+
+
 def test_a_base_that_has_moved_is_given_by_flag(tmp_path):
     model = tiny.load()
     lora.attach(model, LoRAConfig(r=2))
