@@ -83,6 +83,19 @@ def gives_way(topic: Topic) -> Topic:
     return topic
 
 
+def restore_order(cls: type, fields: dict[str, "dataclasses.Field[Any]"]) -> None:
+    """Give each field of `cls` the position that it would have if the fields that give way did not exist."""
+    inherited = [vars(base).get("__dataclass_fields__", {}) for base in reversed(cls.__mro__[1:])]
+    firm = [name for each in inherited for name, field in each.items() if not _gives_way(field)]
+    for name in dict.fromkeys([*firm, *inspect.get_annotations(cls), *fields]):
+        if name in fields:
+            fields[name] = fields.pop(name)
+
+
+def _gives_way(field: "dataclasses.Field[Any]") -> bool:
+    return _KEY in field.metadata and field.metadata[_KEY].gives_way
+
+
 def memory_saver(default: Any, help: str) -> Any:
     """Declare a field that would save GPU memory but is not built. Setting it warns that the job may not fit."""
     return _declare(default, help, Declaration(Support.MEMORY_SAVER))
@@ -218,7 +231,7 @@ def _describe(cls: type, source: "dataclasses.Field[Any]") -> Field:
     owners = [base for base in cls.__mro__ if _defines(base, source.name)]
     definitions = {owner: vars(owner)["__dataclass_fields__"][source.name] for owner in owners}
     declared = [owner for owner in owners if _KEY in definitions[owner].metadata]
-    if declared and declared[0] is not owners[0] and definitions[declared[0]].metadata[_KEY].gives_way:
+    if declared and declared[0] is not owners[0] and _gives_way(definitions[declared[0]]):
         owners, declared = owners[: owners.index(declared[0])], []
     owner = (declared or owners)[0]
     metadata = {**definitions[owner].metadata, **source.metadata}

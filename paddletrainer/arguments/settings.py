@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from paddletrainer.arguments.fields import Field, Support, describe, meanings_of
+from paddletrainer.arguments.fields import Field, Support, describe, meanings_of, restore_order
 from paddletrainer.arguments.findings import note, note_invalid, note_unused, one_notice, reject
 from paddletrainer.arguments.misspellings import key_suggestion
 from paddletrainer.arguments.names import aliases
@@ -29,6 +29,12 @@ class _AcceptsAliases(ABCMeta):
             cls._refuse_unknown(kwargs)
         with one_notice():
             return super().__call__(*args, **kwargs)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        # `@dataclass` stores its fields just before it writes `__init__` from them, and offers no other hook.
+        if name == "__dataclass_fields__":
+            restore_order(cls, value)
+        super().__setattr__(name, value)
 
     def _refuse_unknown(cls, keywords: Iterable[str]) -> None:
         """Name all unknown keywords. Python names only one, and from version 3.13 it may suggest an inert one."""

@@ -48,6 +48,26 @@ def test_a_subclass_keeps_its_own_field_of_such_a_name():
     assert (args.timer, args.muon_momentum, args.skip_profile_timer) == ("cpu", 0.9, True)
 
 
+def test_such_a_field_has_the_position_that_its_subclass_gives_it():
+    @dataclass
+    class Mine(TrainingArguments):
+        first: int = 0
+        recompute_granularity: str = "full"
+
+    @dataclass
+    class Yours(Mine):
+        timer: int = 0
+        last: int = 0
+
+    assert Yours.__match_args__ == (
+        *TrainingArguments.__match_args__,
+        "first",
+        "recompute_granularity",
+        "timer",
+        "last",
+    )
+
+
 def test_a_script_keeps_its_own_dataclass_field_and_flag_of_such_a_name():
     @dataclass
     class Model:
