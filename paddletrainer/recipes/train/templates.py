@@ -1,8 +1,10 @@
 """What the name of one of PaddleFormers' chat templates means here."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from importlib import resources
 
+from paddletrainer.data.chat.reasoning import SWITCHES
 from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.starting_model import StartingModel
@@ -33,23 +35,36 @@ class TemplatedModel(StartingModel):
     """A starting model whose tokenizer formats conversations as the name of a `template` asks."""
 
     template: str
+    _is_announced: bool = field(default=False, init=False)
 
     def read_tokenizer(self, chat_template: str | None = None) -> Tokenizer | None:
         if (tokenizer := super().read_tokenizer(chat_template)) is None:
             return None
         tokenizer.trains_reasoning = not self.template.endswith("_nothink")
         reasoning = "" if tokenizer.trains_reasoning else " As the name asks, no reasoning is trained."
-        if chat_template or tokenizer.chat_templates:
+        if not (chat_template or tokenizer.chat_templates):
+            style, tokenizer.chat_template = _template_for(tokenizer)
+            warn_once(
+                f"template is {self.template}, but the tokenizer has no chat template to use in its place. A simple "
+                f"one with {style} is used, and saved with the model. To train on a chat model's format, set "
+                f"chat_template to that model's folder.{reasoning}"
+            )
+        elif not self._is_announced:
             used = f"chat_template ({chat_template})" if chat_template else "The tokenizer's own chat template"
             notice(f"{used} is used in place of PaddleFormers' template {self.template}.{reasoning}")
-            return tokenizer
-        style, tokenizer.chat_template = _template_for(tokenizer)
-        warn_once(
-            f"template is {self.template}, but the tokenizer has no chat template to use in its place. A simple one "
-            f"with {style} is used, and saved with the model. To train on a chat model's format, set chat_template to "
-            f"that model's folder.{reasoning}"
-        )
+            self._is_announced = True
+        if not tokenizer.trains_reasoning:
+            tokenizer.chat_templates = {name: _reasoning_off(text) for name, text in tokenizer.chat_templates.items()}
         return tokenizer
+
+
+def _reasoning_off(source: str) -> str:
+    """Turn reasoning off by default. The template is saved, so inference then gives the prompts that were trained."""
+    for switch in SWITCHES:
+        line = f"{{% set {switch} = {switch} | default(false) %}}\n"
+        if re.search(rf"(?<![\w.'\"]){switch}\b", source) and line not in source:
+            source = line + source
+    return source
 
 
 def _template_for(tokenizer: Tokenizer) -> tuple[str, str]:

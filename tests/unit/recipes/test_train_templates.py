@@ -39,6 +39,15 @@ def test_nothink_turns_reasoning_off_and_the_cache_tells_the_two_apart(tmp_path,
     assert "left out" not in capsys.readouterr().err
 
 
+def test_the_saved_template_gives_the_prompt_that_nothink_has_trained(tmp_path, capsys):
+    recipe = prepared(formers_workspace(tmp_path, template=THINKING), {"messages": REASONED}, template="qwen3_nothink")
+    recipe.start.read_tokenizer().save_pretrained(tmp_path / "saved")
+    template = Tokenizer.from_pretrained(tmp_path / "saved").chat
+    assert template.render(chat("Q"), {}, True) == "<|user|>Q<|end|><|assistant|><think></think>"
+    assert template.render(chat("Q"), {"enable_thinking": True}, True) == "<|user|>Q<|end|><|assistant|>"
+    assert capsys.readouterr().err.count("own chat template is used") == 1
+
+
 @pytest.mark.parametrize("template", [THINKING, TEMPLATE], ids=["with a switch", "without"])
 def test_nothink_leaves_out_the_reasoning_of_a_row_and_says_so(tmp_path, capsys, template):
     folder = formers_workspace(tmp_path, template=template)
