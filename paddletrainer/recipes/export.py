@@ -67,8 +67,9 @@ def _options(argv: list[str]) -> argparse.Namespace:
 def _spelled_out(argv: list[str]) -> list[str]:
     """Turn `CONFIG [OUT] [--NAME VALUE ...]` into the usual form. The default of OUT is where PaddleFormers writes."""
     from paddletrainer.recipes.train.export import read_export_config
+    from paddletrainer.recipes.train.overrides import as_flags
 
-    config, *flags = argv
+    config, *flags = as_flags(argv)
     out = flags.pop(0) if flags and not flags[0].startswith("-") else None
     asked = read_export_config([config, *flags])
     source = _source(asked.output_dir)

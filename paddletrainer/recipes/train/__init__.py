@@ -11,6 +11,7 @@ from paddletrainer.recipes.arguments import RecipeArguments
 from paddletrainer.recipes.recipe import Recipe
 from paddletrainer.recipes.train.arguments import StageArguments
 from paddletrainer.recipes.train.keys import argument_classes
+from paddletrainer.recipes.train.overrides import as_flags
 from paddletrainer.recipes.train.stages import recipe_for
 from paddletrainer.recipes.train.templates import TemplatedModel
 from paddletrainer.recipes.train.translation import Translation
@@ -37,7 +38,8 @@ def main(argv: list[str]) -> None:
 
 
 def build_recipe(argv: Sequence[str], prog: str = "paddletrainer train") -> Recipe:
-    """Return the recipe for `[config] [--flag value ...]`, with its arguments read."""
+    """Return the recipe for `[config] [--flag value ...] [key=value ...]`, with its arguments read."""
+    argv = as_flags(argv)
     recipe_class = recipe_for(argv)
     parser = _StageParser(
         argument_classes(recipe_class),

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from paddletrainer.arguments import Settings, setting
-from paddletrainer.arguments.findings import note
 from paddletrainer.recipes.train.templates import TEMPLATE_NAMES
 
 STAGES = ("SFT", "DPO", "PT")
@@ -14,13 +13,6 @@ COMPUTE_TYPES: dict[str, dict[str, object]] = {
     "float32": {"bf16": False, "fp16": False},
     "nf4": {"bf16": True, "fp16": False, "weight_quantize_algo": "nf4"},
     "wint8": {"bf16": True, "fp16": False, "weight_quantize_algo": "weight_only_int8"},
-}
-_PACKER = "greedy_intokens alone chooses how rows are packed."
-_DONE_OTHERWISE = {
-    "truncation_strategy": "A row above max_seq_len is cut if a reply remains, and else dropped. Both are counted.",
-    "binpacking": _PACKER,
-    "packing_interval": _PACKER,
-    "buffer_size": _PACKER,
 }
 
 
@@ -53,12 +45,3 @@ class StageArguments(Settings):
     token_balance_loss: bool | None = setting(None, "Sets loss_weighting: to tokens if true, and to batches if false.")
     from_scratch: bool = setting(False, "The same as continue_training set to false.")
     moe_router_bias_update_rate: float | None = setting(None, "The same as router_bias_update_rate.", at_least=0)
-    truncation_strategy: str | None = setting(None, f"Gets a warning. {_DONE_OTHERWISE['truncation_strategy']}")
-    binpacking: bool | None = setting(None, f"Gets a warning. {_PACKER}")
-    packing_interval: int | None = setting(None, f"Gets a warning. {_PACKER}")
-    buffer_size: int | None = setting(None, f"Gets a warning. {_PACKER}")
-
-    def fill_in(self) -> None:
-        super().fill_in()
-        given = (name for name in _DONE_OTHERWISE if getattr(self, name) is not None)
-        note(warnings=(f"{name} is not followed. {_DONE_OTHERWISE[name]}" for name in given))

@@ -66,8 +66,9 @@ class Translation:
             )
         if self._get("from_scratch"):
             self._decide("from_scratch", continue_training=False)
-        if rate := self.values.pop("moe_router_bias_update_rate", None):
-            self.values.setdefault("router_bias_update_rate", rate)
+        if (rate := self.values.get("moe_router_bias_update_rate")) is not None:
+            self._decide("moe_router_bias_update_rate", router_bias_update_rate=rate)
+            del self.values["moe_router_bias_update_rate"]  # The Trainer's own field of this name refuses it.
 
     def _choose_precision(self) -> None:
         if kind := self._get("compute_type"):
@@ -81,6 +82,9 @@ class Translation:
     def _choose_data(self) -> None:
         if self._implements("input_dir"):
             self.values.pop("dataset_type", None)  # It has chosen the recipe.
+        # PaddleFormers packs no pairs in this way. And a config that names the other packer means that one.
+        if self._get("stage") != "DPO" and "greedy_zero_padding" not in self.values:
+            self._default("binpacking", True)
         if (is_balanced := self._get("token_balance_loss")) is not None:
             self._decide("token_balance_loss", loss_weighting="tokens" if is_balanced else "batches")
         if (template := self._get("template")) and (
@@ -105,8 +109,9 @@ class Translation:
             self._default("sharding", "stage1")
         if str(self.values.get("recompute_granularity")).lower() == "selective":
             self.values["recompute_granularity"] = "core_attn"
-        if "recompute_granularity" in self.values and not self._get("recompute_method"):
-            self._default("recompute", True)
+        if not self._get("recompute"):  # In PaddleFormers the granularity is the switch, and the method is not.
+            self._default("recompute_granularity", None)
+            self._default("recompute", bool(self._get("recompute_granularity")))
         if (self._get("expert_parallel_degree") > 1 or self._get("use_expert_parallel")) and self._is_dense():
             # PaddleFormers' own examples of expert parallel name a model without experts.
             note(inert=["expert parallel (the model has no experts)"])

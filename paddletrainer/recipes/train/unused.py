@@ -69,6 +69,8 @@ class UnusedKeys:
     random_shuffle: bool = inert(True, _FOR_ROWS)
     packing: bool = inert(False, _FOR_ROWS)
     greedy_intokens: bool = inert(True, _FOR_ROWS)
+    binpacking: bool = inert(True, _FOR_ROWS)
+    packing_interval: int = inert(1000, _FOR_ROWS)
     truncate_packing: bool = inert(True, _FOR_ROWS)
     padding_free: bool = inert(False, _FOR_ROWS)
     split_multi_turn: bool = inert(False, _FOR_ROWS)
@@ -77,6 +79,7 @@ class UnusedKeys:
     dataset_num_proc: int | None = inert(None, _FOR_ROWS)
     dataset_batch_size: int = inert(1000, _FOR_ROWS)
     dataset_kwargs: Any = inert(None, _FOR_ROWS)
+    truncation_strategy: str | None = inert(None, "For the stage SFT. PT goes on with a long text in the next row.")
     max_new_tokens: int = inert(1024, _FOR_GENERATION)
     top_p: float = inert(0.7, _FOR_GENERATION)
     use_fast_layer_norm: bool = inert(False, CHOSEN_BY_DEVICE)
@@ -249,6 +252,10 @@ class UnusedKeys:
     log_global_grad_norm: bool = inert(False, "The gradient norm is always logged.")
     internal_medicine_monitors: str = inert("", "Logs statistics of activations.")
     internal_medicine_monitor_interval: int = inert(1, "Logs statistics of activations.")
+    buffer_size: int = inert(
+        500, "greedy_intokens packs 500 examples at a time. PaddleFormers does not read it either."
+    )
+    save_safetensors: bool = inert(True, "Weights are always saved as safetensors.")
     copy_tokenizer: bool = inert(True, "An export always has the tokenizer.")
 
     # Keys of workflows that `train` does not run
@@ -272,7 +279,7 @@ class UnusedKeys:
     repetition_penalty: float = inert(1.0, _FOR_CHAT)
     stream: bool = inert(True, _FOR_CHAT)
     stream_options: Any = inert(None, _FOR_CHAT)
-    enable_thinking: bool = inert(False, _FOR_VISION)
+    enable_thinking: bool | None = inert(None, f"{_FOR_CHAT} A template that ends in _nothink trains no reasoning.")
     vision_config: Any = inert(None, _FOR_VISION)
     rope_3d: bool = inert(True, _FOR_VISION)
     processor_use_fast: bool | None = inert(None, _FOR_VISION)
