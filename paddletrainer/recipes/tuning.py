@@ -82,7 +82,10 @@ class TuningRecipe(Recipe):
 
     def packing(self, split: str, config: DecoderConfig) -> Packing:
         data = self.settings(RowArguments)
-        return Packing(self.row_length if data.zero_padding else None, data.greedy_zero_padding and split == "train")
+        length = self.row_length if data.zero_padding else None
+        if split != "train":
+            return Packing(length)
+        return Packing(length, data.greedy_zero_padding, bin_pool=data.packing_interval if data.binpacking else None)
 
     def source(self, split: str, encoder: Encoder, config: DecoderConfig) -> Source:
         return self._source(split, self.chooser.choose(split), encoder, config)

@@ -52,6 +52,8 @@ compute_type: float32
 amp_master_grad: false
 _attn_implementation: eager
 """
+PACKED = {"packing": "true", "max_seq_len": 160, "per_device_train_batch_size": 1}
+SAME_ROOM = {"max_seq_len": 157}  # An example's last token is only a label, and takes no room here. A row has three.
 # What each run changes in the file, and the flags that only we are given.
 RUNS = {
     "sft": ({}, {}),
@@ -60,7 +62,11 @@ RUNS = {
         {"loss_weighting": "batches"},
     ),
     "pt": ({"stage": "PT", "train_dataset_path": "./text.jsonl", "packing": "false"}, {}),
+    "packed": (PACKED | {"packing_interval": 10}, SAME_ROOM),
+    "greedy": (PACKED | {"binpacking": "false"}, SAME_ROOM),
+    **{name: ({"truncation_strategy": name, "max_seq_len": 53}, {}) for name in ("delete", "right", "left")},
 }
+SWEPT = ("greedy", "right", "accumulated")
 LORA = {"fine_tuning": "lora", "lora_rank": 2, "learning_rate": 0.05, "do_eval": "true", "eval_steps": 6}
 LORA |= {"eval_dataset_path": "./sft.jsonl", "per_device_eval_batch_size": 24, "evaluation_strategy": "steps"}
 
@@ -91,7 +97,7 @@ def paddleformers_runs(python, folder):
     (folder / "losses.json").write_text(json.dumps(losses, indent=1))
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SWEPT)) for name in RUNS])
 def test_a_tiny_ernie_gets_its_losses(paddleformers_runs, tmp_path, monkeypatch, name):
     expected = json.loads((paddleformers_runs / "losses.json").read_text())[name]
     monkeypatch.chdir(tmp_path)

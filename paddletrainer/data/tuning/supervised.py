@@ -19,6 +19,7 @@ from paddletrainer.data.tuning import tokenized
 from paddletrainer.data.tuning.example import Dropped, Example, Sample, join_replies
 from paddletrainer.data.tuning.formatting import Formats
 
+TRUNCATION_STRATEGIES = ("oral", "delete", "right", "left")
 _UNANSWERED = "the messages after the last trained reply are left out, since no reply learns from them."
 _EMPTY_REPLY = "a reply is empty, and is not trained."
 _PAIR = "the row is a preference pair. Fine-tuning does not use its rejected or chosen answer, but the recipe dpo does."
@@ -38,6 +39,8 @@ class SupervisedEncoder:
     renames: Mapping[str, str] | None = None
     #: Make a sample of each reply, also where several could share one.
     splits_turns: bool = False
+    #: Only `oral` knows of turns, prompts and `src_length`. The others take a sample as a row of tokens.
+    truncation: str = "oral"
     _unshifted_files: dict[Path | RowsInMemory, bool] = field(default_factory=dict, init=False)
 
     @property
@@ -46,7 +49,7 @@ class SupervisedEncoder:
 
     def settings(self) -> list[Any]:
         lengths = self.max_length, self.src_length
-        return ["supervised", self.vocabulary_size, *lengths, self.autoregressive, self.splits_turns]
+        return ["supervised", self.vocabulary_size, *lengths, self.autoregressive, self.splits_turns, self.truncation]
 
     def check(self, record: Record) -> Remarks:
         if has(record, "input_ids"):
@@ -71,10 +74,19 @@ class SupervisedEncoder:
                 )
             is_unshifted = self._unshifted_files[record.file]
         uncut = Sample.shifted(row.input_ids, row.labels) if is_unshifted else row
-        sample = Sample(uncut.input_ids[: self.max_length], uncut.labels[: self.max_length])
-        if not sample.label_count:
-            return Dropped(f"no label lies within max_length ({self.max_length})")
+        if not (sample := self._truncated(uncut, self.max_length)).label_count:
+            return self._without_labels(len(uncut.labels) > self.max_length)
         return Example((sample,), len(sample.labels), len(uncut.labels) > self.max_length, is_unshifted)
+
+    def _truncated(self, sample: Sample, length: int) -> Sample:
+        if (excess := len(sample.labels) - length) <= 0:
+            return sample
+        return sample.piece(excess if self.truncation == "left" else 0, 0 if self.truncation == "delete" else length)
+
+    def _without_labels(self, is_too_long: bool) -> Dropped:
+        if is_too_long and self.truncation == "delete":
+            return Dropped(f"the row is longer than max_length ({self.max_length}), and truncation_strategy is delete")
+        return Dropped(f"no label lies within max_length ({self.max_length})")
 
     def _read(self, record: Record) -> tuple[Conversation, Remarks]:
         """Return the conversation through its last trained reply, checked against the chat template."""
@@ -109,19 +121,23 @@ class SupervisedEncoder:
             is_marked = any(message.get("weight") == 0 for message in conversation.messages)
             return Dropped("no reply is marked to be trained" if is_marked else "there is no answer, or an empty one")
         conversation = conversation.through(conversation.trained[-1])
-        replies, is_cut = self._fit(conversation)
+        formatter, by_turns = self._formats.of(conversation), self.truncation == "oral"
+        replies, is_cut = (
+            self._fit(conversation) if by_turns else (formatter.replies(conversation, conversation.trained), False)
+        )
+        groups = [[reply] for reply in replies] if self.splits_turns else [replies]
         # An answer that is cut gets no end marker, which would teach the model to stop in mid-sentence.
-        kept = [reply._replace(end=min(reply.end, self.max_length)) for reply in replies]
-        groups = [[reply] for reply in kept] if self.splits_turns else [kept]
-        samples = tuple(sample for group in groups for sample in join_replies(group) if sample.label_count)
+        kept = (self._truncated(sample, self.max_length - 1) for group in groups for sample in join_replies(group))
+        samples = tuple(sample for sample in kept if sample.label_count)
+        if not samples and not by_turns:
+            return self._without_labels(is_too_long=True)
         if not samples:
             return Dropped(
                 f"the row is longer than max_length ({self.max_length}), and its prompt cannot be cut to src_length "
                 f"({self.src_length}) with room for an answer. A cut keeps the system text, the tools and the end of "
                 "the request, so change these lengths"
             )
-        is_stop = self._formats.of(conversation).is_stop
-        stop_ids = tuple({reply.last_token for reply in replies if is_stop(reply.last_token)})
+        stop_ids = tuple({reply.last_token for reply in replies if formatter.is_stop(reply.last_token)})
         is_cut = is_cut or any(reply.end > self.max_length for reply in replies)
         size = sum(len(sample.labels) for sample in samples)
         example = Example(samples, size, is_cut, stop_ids=stop_ids, stays_together=False)

@@ -65,6 +65,8 @@ class RowArguments(Settings):
     max_eval_samples: int | None = setting(None, "Take only so many rows of each dev or test data set.", at_least=1)
     rename_columns: dict[str, str] | None = setting(None, 'New names for the rows\' fields: {"ask": "prompt"}.')
     dataset_num_proc: int | None = setting(None, "The processes that tokenize. Unset, one for each core.", at_least=1)
+    binpacking: bool = setting(False, "Under zero_padding, pack the longest examples first, for the fullest rows.")
+    packing_interval: int = setting(1000, "The examples that binpacking sorts at a time.", at_least=1)
     split_multi_turn: bool = inert(False, "For finetune. Here a row is not split at its turns.")
     truncate_packing: bool = inert(True, "For pretraining on text. Here packing cuts no example.")
     train_dataset_type: str | None = inert(None, _ANY_LAYOUT)

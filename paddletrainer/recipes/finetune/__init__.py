@@ -40,6 +40,7 @@ class Finetune(TuningRecipe):
             data.data_encoding,
             renames=data.rename_columns,
             splits_turns=data.split_multi_turn,
+            truncation=data.truncation_strategy,
         )
 
     def load_model(self) -> "CausalLM":

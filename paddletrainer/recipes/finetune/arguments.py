@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from paddletrainer.arguments import Settings, inert, refused, setting
+from paddletrainer.data.tuning.supervised import TRUNCATION_STRATEGIES
 from paddletrainer.recipes.arguments import RowArguments, TuningArguments, data_sets
 
 _PADDING_IS_FREE = "No work is done on padding."
@@ -27,6 +28,12 @@ class FinetuneDataArguments(RowArguments):
     task_name: str | None = inert(None, "Unused in PaddleNLP too.")
     _: KW_ONLY
     split_multi_turn: bool = setting(False, "Make a sample of each reply of a conversation, with all that precedes it.")
+    truncation_strategy: str = setting(
+        "oral",
+        "For a sample above max_length. oral drops its oldest turns, and then cuts the prompt to src_length and the "
+        "answer. delete drops it, and right and left cut its tokens off on that side.",
+        choices=TRUNCATION_STRATEGIES,
+    )
 
     def fill_in(self) -> None:
         super().fill_in()

@@ -112,7 +112,8 @@ def _values(cls):
 def _constructor(cls, bases):
     """A dataclass's own fields are held as keywords if its base is public, since new fields of that base move them."""
     signature = inspect.signature(cls)
-    inherited = {name for base in bases if dataclasses.is_dataclass(base) for name in _fields(base)}
+    fields = [field for base in bases if dataclasses.is_dataclass(base) for field in dataclasses.fields(base)]
+    inherited = {field.name for field in fields if not field.kw_only}
     parameters = [
         each.replace(kind=each.KEYWORD_ONLY) if inherited and each.name not in inherited else each
         for each in signature.parameters.values()

@@ -68,6 +68,8 @@ def test_each_stage_runs_its_recipe_with_the_defaults_of_paddleformers(folder, k
         ({"recompute_granularity": "full"}, {"recompute": True}),
         ({"recompute_granularity": "selective"}, {"recompute": True, "recompute_granularity": "core_attn"}),
         ({"recompute_granularity": "null", "recompute_num_layers": "null"}, {"recompute": False}),
+        ({"recompute_method": "uniform"}, {"recompute": False}),
+        ({"recompute": "true"}, {"recompute": True, "recompute_granularity": "full"}),
         ({"do_eval": "false", "evaluation_strategy": "steps"}, {"do_eval": False, "evaluation_strategy": "no"}),
         ({"evaluation_strategy": "no"}, {"do_eval": False, "save_strategy": "no"}),
         ({"do_eval": "true", "evaluation_strategy": "no"}, {"do_eval": True, "evaluation_strategy": "no"}),
@@ -76,6 +78,10 @@ def test_each_stage_runs_its_recipe_with_the_defaults_of_paddleformers(folder, k
         ({"token_balance_loss": "false"}, {"loss_weighting": "batches"}),
         ({"from_scratch": 1}, {"continue_training": False}),
         ({"moe_router_bias_update_rate": 0.001}, {"router_bias_update_rate": 0.001}),
+        ({"moe_router_bias_update_rate": 0}, {"router_bias_update_rate": 0}),
+        ({"packing": "true"}, {"binpacking": True}),
+        ({"packing": "true", "greedy_intokens": "false"}, {"binpacking": False, "greedy_zero_padding": False}),
+        ({"packing": "true", "stage": "DPO"}, {"binpacking": False, "greedy_zero_padding": True}),
         ({"use_template": "false"}, {"chat_template": "none"}),
         ({"template": "empty"}, {"chat_template": "none"}),
         ({"use_expert_parallel": "true", "expert_model_parallel_size": 4}, {"use_expert_parallel": False}),
@@ -93,6 +99,11 @@ def test_a_flag_replaces_a_key_under_either_name(folder):
     assert (recipe.name, recipe.row_length, recipe.settings(RowArguments).zero_padding) == ("finetune", 32, True)
 
 
+def test_key_equals_value_replaces_a_key_as_in_paddleformers_unless_it_is_the_value_of_a_flag(folder):
+    recipe = planned(folder, "stage=DPO", "--run_name", "lr=3", "max_seq_len=32", "--seed=5", "max_steps=7")
+    assert (recipe.name, recipe.row_length, recipe.args.run_name, recipe.args.max_steps) == ("dpo", 32, "lr=3", 7)
+
+
 def test_sharding_takes_the_ranks_that_remain_and_the_experts_keep_their_degree(tmp_path):
     degrees = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 4, "use_expert_parallel": "true"}
     layout = planned(formers_workspace(tmp_path, "qwen3_moe"), processes=8, **degrees).args.layout
@@ -100,14 +111,13 @@ def test_sharding_takes_the_ranks_that_remain_and_the_experts_keep_their_degree(
 
 
 def test_nothing_is_ignored_or_replaced_silently(folder):
-    keys = {"fine_tuning": "full", "lora": "true", "num_nextn_predict_layers": 1, "beta": 0.3, "binpacking": "true"}
+    keys = {"fine_tuning": "full", "lora": "true", "num_nextn_predict_layers": 1, "beta": 0.3}
     with collecting() as found:
         planned(folder, data_parallel_size=2, **keys)
     assert {"attn_impl", "beta", "save_checkpoint_format"} <= set(found.inert)
     for part in (
         "lora is false and not true, because fine_tuning is",
         "multi-token prediction is not trained",
-        "binpacking is not followed",
         "data_parallel_size is 2, but",
     ):
         assert sum(part in warning for warning in found.warnings) == 1
@@ -163,7 +173,7 @@ def test_sft_is_the_run_of_finetune_and_export_merges_its_adapter(folder, capsys
     assert history(folder / "out", "loss") == history(run("finetune", folder, "ours", **ours), "loss")
 
     (folder / "export.yaml").write_text("fine_tuning: LoRA\nmodel_name_or_path: gone\noutput_dir: gone\ndevice: xpu\n")
-    paths = ["--output_dir", str(folder / "out"), "--model_name_or_path", str(folder / "model")]
+    paths = [f"output_dir={folder / 'out'}", "--model_name_or_path", str(folder / "model")]
     assert cli.main(["export", str(folder / "export.yaml"), *paths]) == 0
     assert cli.main(["export", config, str(folder / "elsewhere")]) == 0
     assert cli.main(["export", str(folder / "out"), str(folder / "usual")]) == 0
