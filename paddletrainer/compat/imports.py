@@ -68,7 +68,7 @@ class _ActingLoader:
         self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(object.__getattribute__(self, "_loader"), name)  # A copy asks before it has `_loader`.
 
     def exec_module(self, module: Any) -> None:
         name = module.__name__

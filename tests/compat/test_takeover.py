@@ -1,8 +1,10 @@
 """`import paddletrainer.takeover` moves another library's trainers onto ours, and a warning says when it is missing."""
 
 import json
+import pickle
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from textwrap import dedent
 from types import ModuleType
 
@@ -98,6 +100,11 @@ def test_the_import_hook_is_installed_once_and_leaves_stand_ins_alone(monkeypatc
         imports.install()
     monkeypatch.undo()
     assert trainer.Trainer.__init__ is construct
+
+
+def test_the_spec_of_an_awaited_module_can_be_pickled(monkeypatch):
+    monkeypatch.setattr(imports, "_waiting", {"this": []})
+    assert pickle.loads(pickle.dumps(find_spec("this"))).loader.get_filename().endswith("this.py")
 
 
 def test_our_trainer_names_the_line_when_it_gets_the_librarys_arguments(tmp_path):
