@@ -191,7 +191,9 @@ class Trainer:
             self._fire("on_train_end", metrics_dumper=None)
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
-    def training_step(self, model: Layer, inputs: Any, step_control: int = 0) -> paddle.Tensor:
+    def training_step(
+        self, model: Layer, inputs: Any, step_control: int = 0, *, num_items_in_batch: None = None
+    ) -> paddle.Tensor:
         """Run one micro-batch forward and backward. The engine gives it its true weight, in an override too."""
         if not model.training:
             model.train()
@@ -203,8 +205,13 @@ class Trainer:
         self.engine.backward(loss)
         return loss.detach()
 
-    def compute_loss(self, model: Layer, inputs: Any, return_outputs: bool = False) -> Any:
-        """Return the loss of a batch, or `(loss, outputs)`."""
+    def compute_loss(
+        self, model: Layer, inputs: Any, return_outputs: bool = False, num_items_in_batch: None = None
+    ) -> Any:
+        """Return the mean loss of a batch, or `(loss, outputs)`.
+
+        The engine weighs the batches, so `num_items_in_batch` is only there for overrides written for transformers.
+        """
         outputs, labels = model_calls.call_model(self, model, inputs)
         if self.criterion is not None:
             if protocols.offers(self.model, protocols.SupportsCriterionInputs):
@@ -261,7 +268,8 @@ class Trainer:
         assert self._loop is not None
         if self.control.should_log and (logs := self._loop.log.close_interval()):
             self._start_log_interval(self._loop)
-            self.log(logs | self.callback_handler.training_logs(self.engine), **kwargs)
+            taken = {name: value for name, value in kwargs.items() if takes(self.log, name)}
+            self.log(logs | self.callback_handler.training_logs(self.engine), **taken)
         if self.control.should_evaluate or self.control.should_save:
             self.engine.clear()
         metrics = None
@@ -491,8 +499,11 @@ class Trainer:
             raise UserError(f"There is no {name}. Give the Trainer one.")
         dataset = self._remove_unused_columns(dataset, description=name)
         if self._is_iterable_dataset(dataset):
-            return StreamLoader.for_run(dataset, self.data_collator, args, training)
-        return IndexedLoader(dataset, make_sampler(), self.data_collator, args.dataloader_num_workers, args.seed)
+            return StreamLoader.for_run(dataset, self._collator_in_use(), args, training)
+        return IndexedLoader(dataset, make_sampler(), self._collator_in_use(), args.dataloader_num_workers, args.seed)
+
+    def _collator_in_use(self) -> Callable[[Any], Any]:
+        return self.data_collator
 
     def _update_batcher(self) -> UpdateBatcher:
         """Return what groups and weights the micro-batches of each update. A recipe's subclass may override it."""
@@ -547,8 +558,11 @@ class Trainer:
 
     # Logs and callbacks
 
-    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
-        """Add the progress to `logs`, keep them in `state.log_history`, and pass them to the callbacks."""
+    def log(self, logs: dict[str, Any], start_time: float | None = None, **kwargs: Any) -> None:
+        """Add the progress to `logs`, keep them in `state.log_history`, and pass them to the callbacks.
+
+        `start_time` is only there for overrides written for transformers.
+        """
         if self.state.epoch is not None:
             logs.update(epoch=self.state.epoch, progress_or_epoch=round(self.state.epoch, 4))
         self.state.log_history.append({"global_step": self.state.global_step, **logs})
