@@ -6,13 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import MISSING
 from typing import Any
 
-from paddletrainer.arguments.fields import Field
+from paddletrainer.arguments.fields import Field, Support
 from paddletrainer.arguments.names import aliases
 from paddletrainer.arguments.secrets import plain
 from paddletrainer.arguments.values import item_type, members
 
 _METAVARS = {bool: "BOOL", int: "N", float: "X", str: "TEXT", dict: "JSON"}
 _PASSED_ON = ("metavar", "nargs", "const")
+_WITHOUT_EFFECT = "Keys of other tools that have no effect or are refused"
 
 
 class _OneOrMore(argparse.Action):
@@ -23,14 +24,18 @@ class _OneOrMore(argparse.Action):
 
 
 def add_flags(parser: argparse.ArgumentParser, fields: Sequence[Field]) -> None:
-    """Give `parser` a group of flags for each topic. Of fields that share a name, the first is shown."""
+    """Give `parser` a group of flags for each topic, and a last one for those that do nothing.
+
+    Of fields that share a name, the first is shown.
+    """
     by_name = {field.name: field for field in reversed(fields)}
     renames = aliases(by_name)
-    groups = {topic: parser.add_argument_group(topic) for topic in dict.fromkeys(field.topic for field in fields)}
+    topics = dict.fromkeys([*(field.topic for field in fields), _WITHOUT_EFFECT])
+    groups = {topic: parser.add_argument_group(topic) for topic in topics}
     for field in fields:
         if by_name[field.name] is not field:
             continue
-        group = groups[field.topic]
+        group = groups[field.topic if field.support is Support.IMPLEMENTED else _WITHOUT_EFFECT]
         target: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS}
         group.add_argument(f"--{field.name}", help=_help(field), **target, **_shape(field))
         for alias in (alias for alias, name in renames.items() if name == field.name):

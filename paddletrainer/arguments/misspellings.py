@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from paddletrainer.arguments.names import FOREIGN_KEYS
+from paddletrainer.arguments.names import FOREIGN_CURES, FOREIGN_KEYS
 
 _FILLER = re.compile(r"^(use|enable|with|num|train|training|random)_")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -27,6 +27,8 @@ def key_suggestion(
     `meanings` maps every accepted name to the setting to suggest, or to None if that is inert or refused. Such names
     are compared too, so that a misspelling of one is not mistaken for the next nearest name.
     """
+    if foreign_keys and key in FOREIGN_CURES:
+        return f" {FOREIGN_CURES[key]}"
     offers = {name.lower(): meaning for name, meaning in meanings.items()}
     for name, targets in foreign_keys.items():
         offers[name] = offers.get(name) or next(filter(None, map(meanings.get, targets)), None)

@@ -109,6 +109,24 @@ _OTHER_NAMES = {
 FOREIGN_KEYS = {name: tuple(ours.split()) for ours, names in _OTHER_NAMES.items() for name in names.split()}
 
 
+# The keys of transformers and TRL that have no setting here, and what to do about them.
+_CURES = {
+    "assistant_only_loss completion_only_loss": (
+        "Only replies are trained, so remove it. To train on whole texts, give rows of text and set autoregressive."
+    ),
+    "push_to_hub hub_model_id hub_strategy hub_token hub_private_repo": (
+        "Nothing is uploaded. Remove it, and upload output_dir with `hf upload`."
+    ),
+    "precompute_ref_log_probs precompute_ref_batch_size": "The reference always scores the pairs first, so remove it.",
+    "disable_dropout": "DPO and reward models always train without dropout, so remove it.",
+    "gradient_checkpointing_kwargs": "Remove it, and set recompute.",
+    "use_liger_kernel torch_compile tf32 dataloader_pin_memory": "It tunes the speed of PyTorch, so remove it.",
+    "group_by_length packing_strategy": "Remove it. zero_padding packs rows, and greedy_zero_padding packs tighter.",
+    "eval_on_start": "Remove it, and call evaluate() before train(), or run without do_train first.",
+}
+FOREIGN_CURES = {name: cure for names, cure in _CURES.items() for name in names.split()}
+
+
 def own_name(name: str, known: Collection[str]) -> str | None:
     """Return the one among `known` that `name` stands for, if any."""
     return next((candidate for candidate in (name, *_RENAMES.get(name, ())) if candidate in known), None)
