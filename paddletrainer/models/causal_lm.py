@@ -7,12 +7,13 @@ from paddletrainer.engine.loss_parts import report_loss_parts
 from paddletrainer.errors import UserError
 from paddletrainer.models import outputs, unpadding
 from paddletrainer.models.config import DecoderConfig
-from paddletrainer.models.decoder_model import DecoderModel, StageResult
+from paddletrainer.models.decoder_model import DecoderModel
 from paddletrainer.models.generation import generate
 from paddletrainer.models.kernels.precision import cast, computing
 from paddletrainer.models.label_shift import LabelShiftCheck
 from paddletrainer.models.layers.head import Head, HeadOutput
 from paddletrainer.models.specs.quantization import Quantization
+from paddletrainer.models.stage_pass import StagePass, StageResult
 
 
 class CausalLM(DecoderModel):
@@ -75,7 +76,7 @@ class CausalLM(DecoderModel):
         if has_loss := labels is not None:
             self._label_shift.look_at(flat.ids, flat.labels, flat.owners)
         with computing(self.dtype) as dtypes:
-            result = self._run_backbone(stage, hidden, flat, dtypes, has_loss, skips_tails, output_hidden_states)
+            result = StagePass(self, stage, flat, dtypes, has_loss, skips_tails).run(hidden, output_hidden_states)
             if stage < self.model.stage_count - 1:
                 return result.hidden
             if result.hidden_states and not (has_loss or return_logits):
@@ -112,7 +113,7 @@ class CausalLM(DecoderModel):
             report_loss_parts({"accuracy": self.lm_head(hidden, tokens, HeadOutput.ACCURACY)})
         loss = self.lm_head(hidden, tokens, HeadOutput.LOSS)
         if result.balance_losses is not None:
-            loss = self._with_balance_loss(loss, result.balance_losses, tokens.on_device["label_counts"])
+            loss = self.with_balance_loss(loss, result.balance_losses, tokens.on_device["label_counts"])
         if not return_logits:
             return outputs.Loss(loss)
         return outputs.LossAndLogits(loss, lambda: self.lm_head(hidden, tokens, HeadOutput.LOGITS))

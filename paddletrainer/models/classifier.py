@@ -17,6 +17,7 @@ from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.decoder_model import DecoderModel
 from paddletrainer.models.kernels.precision import cast, computing
 from paddletrainer.models.specs.quantization import Quantization
+from paddletrainer.models.stage_pass import StagePass
 from paddletrainer.models.targets import SampleTargets, read_targets
 from paddletrainer.models.unpadding import Tokens
 from paddletrainer.models.weights import adapter_labels
@@ -71,7 +72,7 @@ class SequenceClassifier(DecoderModel):
         flat = _with_pooling(flat, self.config.pad_token_id, targets)
         with computing(self.dtype) as dtypes:
             has_loss = per_sample or targets is not None
-            result = self._run_backbone(stage, hidden, flat, dtypes, has_loss, True, output_hidden_states)
+            result = StagePass(self, stage, flat, dtypes, has_loss, skips_tails=True).run(hidden, output_hidden_states)
             if stage < self.model.stage_count - 1:
                 return result.hidden
             scored = self._outputs(self.score(result.hidden, flat), targets, result.balance_losses)
@@ -137,7 +138,7 @@ class SequenceClassifier(DecoderModel):
             return outputs.BalancedLogits(logits, cast(balance_losses, logits.dtype))
         weights = cast(upload([targets.is_counted.astype(np.float32)])[0], logits.dtype)
         loss = (targets.losses(logits) * weights).sum() / max(int(targets.is_counted.sum()), 1)
-        return outputs.Classified(self._with_balance_loss(loss, balance_losses, weights), logits)
+        return outputs.Classified(self.with_balance_loss(loss, balance_losses, weights), logits)
 
 
 def _with_pooling(tokens: Tokens, pad_id: int | None, targets: SampleTargets | None) -> Tokens:

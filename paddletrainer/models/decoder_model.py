@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
@@ -10,19 +10,17 @@ import paddle
 from paddletrainer.backend import devices
 from paddletrainer.distributed import topology
 from paddletrainer.distributed.shard import Box, Shard
-from paddletrainer.engine.loss_parts import report_counts, report_loss_parts
+from paddletrainer.engine.loss_parts import report_loss_parts
 from paddletrainer.errors import UserError
 from paddletrainer.io.tensor_maps import LazyTensors
 from paddletrainer.models import kernels, unpadding, vocabulary
 from paddletrainer.models.config import TEXT_SECTION, DecoderConfig
-from paddletrainer.models.kernels.precision import Dtypes, cast
-from paddletrainer.models.layers.balance import BalanceRecord, RoutingRecord, counted_owners
+from paddletrainer.models.kernels.precision import cast
 from paddletrainer.models.layers.balance_bias import update_biases
 from paddletrainer.models.layers.base import SpecLayer
 from paddletrainer.models.layers.decoder import Backbone
 from paddletrainer.models.layers.quantized_storage import QuantizedParameters
 from paddletrainer.models.layers.region import Region
-from paddletrainer.models.layers.selection import padded
 from paddletrainer.models.layers.storage import fill, fill_share, gather
 from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.lora.config import LoRAConfig
@@ -36,13 +34,6 @@ from paddletrainer.models.weights.untrained import UntrainedParts
 from paddletrainer.monitoring.messages import warn_once
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
-
-
-class StageResult(NamedTuple):
-    #: What the next pipeline stage gets, or what the head reads. Only the last stage fills the other fields.
-    hidden: Any
-    balance_losses: paddle.Tensor | None = None
-    hidden_states: list[paddle.Tensor] | None = None
 
 
 class DecoderModel(paddle.nn.Layer):
@@ -148,6 +139,20 @@ class DecoderModel(paddle.nn.Layer):
         """The weight of the routers' balance loss in the loss. It is 0 if the model has none."""
         return self.config.mixture.router.balance_loss_coef if self.config.mixture else 0.0
 
+    def with_balance_loss(
+        self, loss: paddle.Tensor, balance_losses: paddle.Tensor | None, weights: paddle.Tensor | None = None
+    ) -> paddle.Tensor:
+        """Report the mean of the samples' balance losses, and add it in training. `weights` are theirs in `loss`."""
+        if balance_losses is None:
+            return loss
+        if weights is None:
+            mean = balance_losses.mean()
+        else:
+            weights = weights.astype(balance_losses.dtype)
+            mean = cast((balance_losses * weights).sum() / weights.sum().clip(min=1), loss.dtype)
+        report_loss_parts({"balance_loss": mean})
+        return loss + self.balance_loss_coef * mean if self.training else loss
+
     def load_weights(self, wholes: Mapping[str, np.ndarray]) -> None:
         """Load this rank's slices of the given whole tensors. Other parameters keep their values."""
         unique = {boxes: parameter for _, parameter, boxes in self._parameter_boxes()}  # Tied weights are read once.
@@ -248,70 +253,6 @@ class DecoderModel(paddle.nn.Layer):
     def _refuse_stages(self, cure: str) -> None:
         if self.model.stage_count > 1:
             raise UserError(f"Under pipeline parallel, a process holds only its own stages of the model. {cure}")
-
-    def _run_backbone(
-        self,
-        stage: int,
-        hidden: Any,
-        tokens: unpadding.Tokens,
-        dtypes: Dtypes,
-        has_loss: bool,
-        skips_tails: bool,
-        keeps_states: bool,
-    ) -> StageResult:
-        """With `keeps_states`, the inputs of all layers so far travel along with each stage's output."""
-        if not keeps_states:
-            return StageResult(*self._run_layers(stage, hidden, tokens, dtypes, has_loss, skips_tails, None))
-        hidden, *states = hidden if stage else (None,)
-        hidden, balance_losses = self._run_layers(stage, hidden, tokens, dtypes, has_loss, skips_tails, states)
-        if stage < self.model.stage_count - 1:
-            # A backward pass must not start from a tensor that it also reaches from another.
-            return StageResult((hidden, *(state.clone() for state in states)))
-        states.append(cast(hidden, dtypes.stream))
-        return StageResult(hidden, balance_losses, [padded(state, tokens, self.model.region) for state in states])
-
-    def _with_balance_loss(
-        self, loss: paddle.Tensor, balance_losses: paddle.Tensor | None, weights: paddle.Tensor
-    ) -> paddle.Tensor:
-        """Report the mean balance loss, and add it in training. Each sample weighs as much as in the loss."""
-        if balance_losses is None:
-            return loss
-        weights = weights.astype(balance_losses.dtype)
-        balance_loss = cast((balance_losses * weights).sum() / weights.sum().clip(min=1), loss.dtype)
-        report_loss_parts({"balance_loss": balance_loss})
-        return loss + self.balance_loss_coef * balance_loss if self.training else loss
-
-    def _run_layers(
-        self,
-        stage: int,
-        hidden: Any,
-        tokens: unpadding.Tokens,
-        dtypes: Dtypes,
-        has_loss: bool,
-        skips_tails: bool,
-        layer_inputs: list[paddle.Tensor] | None,
-    ) -> tuple[Any, paddle.Tensor | None]:
-        """Return a stage's output. The last stage also returns each sample's balance loss, if there is one."""
-        if not self.config.mixture:
-            return self.model(stage, hidden, tokens, dtypes, layer_inputs=layer_inputs), None
-        router, region, earlier_sums = self.config.mixture.router, self.model.region, None
-        owners, record = counted_owners(tokens, region, skips_tails), RoutingRecord()
-        if has_loss and router.balance_loss_coef:
-            layers = [f"model.layers.{index}.mlp" for index in sorted(self.config.mixture_layers)]
-            record = BalanceRecord(router, owners, tokens.sample_count, layers, region)
-            hidden, earlier_sums = hidden if stage else (None, None)
-        hidden = self.model(stage, hidden, tokens, dtypes, routing=record, layer_inputs=layer_inputs)
-        if self.training:
-            report_counts(record.loads(owners < tokens.sample_count, router.outputs))
-        if not isinstance(record, BalanceRecord):
-            if router.balance_loss_coef and self.training and paddle.is_grad_enabled():
-                warn_once(
-                    "The model was called without labels, so it has no loss to which it could add its balance loss. "
-                    "Give it the labels, or set router_aux_loss_coef to 0."
-                )
-            return hidden, None
-        hidden, sums = record.join(hidden, earlier_sums)
-        return ((hidden, sums), None) if stage < self.model.stage_count - 1 else (hidden, record.sample_losses(sums))
 
     @property
     def _dtype_name(self) -> str:

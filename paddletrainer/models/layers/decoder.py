@@ -102,9 +102,8 @@ class Backbone(SpecLayer):
         offload = InputOffload() if devices.has_own_memory() and paddle.is_grad_enabled() else None
         for indices, part in self.recompute_plan.units(self.stages[stage]):
             layers = [self.layers[str(index)] for index in indices]
-            if (
-                layer_inputs is not None
-            ):  # They stay on the device, so offloading or grouping layers would save nothing.
+            if layer_inputs is not None:
+                # They stay on the device, so offloading or grouping layers would save nothing.
                 for layer in layers:
                     layer_inputs.append(hidden)
                     hidden = layer(hidden, context, part)

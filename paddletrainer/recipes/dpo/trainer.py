@@ -14,8 +14,6 @@ from paddletrainer.data.loading.order import Batching
 from paddletrainer.data.loading.update_batches import UpdateBatcher
 from paddletrainer.data.tuning.rows import MappedRows
 from paddletrainer.engine import UpdateBatch
-from paddletrainer.engine.loss_parts import report_loss_parts
-from paddletrainer.models.outputs import BalancedSampleScores
 from paddletrainer.recipes.dpo import DPO
 from paddletrainer.recipes.dpo.config import DPOConfig
 from paddletrainer.recipes.dpo.given_reference import check_same_tokens, load_reference
@@ -66,9 +64,7 @@ class DPOTrainer(TuningTrainer):
             (reference,) = upload([np.asarray(inputs["reference"])[sample_slots(inputs)]])
             by_pair = (each.astype(log_probs.dtype).reshape([-1, 2]) for each in (log_probs, reference, lengths))
             loss = self.criterion(*by_pair, float(inputs.get("chosen_length", self._dev_chosen_length)))
-            if isinstance(scores, BalancedSampleScores):  # All answers weigh the same, as all pairs do.
-                report_loss_parts({"balance_loss": (balance_loss := scores.sample_balance_losses.mean())})
-                loss = loss + self.model.balance_loss_coef * balance_loss if self.model.training else loss
+            loss = self.model.with_balance_loss(loss, getattr(scores, "sample_balance_losses", None))
         return (loss, scores) if return_outputs else loss
 
     def prediction_step(

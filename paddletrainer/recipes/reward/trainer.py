@@ -6,7 +6,6 @@ import numpy as np
 import paddle
 
 from paddletrainer.backend.tensors import upload
-from paddletrainer.engine.loss_parts import report_loss_parts
 from paddletrainer.errors import UserError
 from paddletrainer.recipes.reward import Reward
 from paddletrainer.recipes.reward.config import RewardConfig
@@ -33,9 +32,7 @@ class RewardTrainer(TuningTrainer):
         with paddle.amp.auto_cast(enable=False):
             (margins,) = upload([np.asarray(inputs["margins"])])
             loss = self.criterion(rewards := scores.logits.reshape([-1, 2]), margins)
-            if hasattr(scores, "sample_balance_losses"):  # All answers weigh the same, as all pairs do.
-                report_loss_parts({"balance_loss": (balance_loss := scores.sample_balance_losses.mean())})
-                loss = loss + self.model.balance_loss_coef * balance_loss if self.model.training else loss
+            loss = self.model.with_balance_loss(loss, getattr(scores, "sample_balance_losses", None))
         return (loss, rewards) if return_outputs else loss
 
     def _criterion(self) -> RewardLoss:
