@@ -134,8 +134,8 @@ def _locate_with(config: DecoderConfig | None, name_or_folder: NameOrFolder, rev
 def read_base(origin: Origin, config: DecoderConfig, keeps_tie: bool = False) -> tuple[DecoderConfig, Mapping]:
     """Read the base's weights. A stored head unties them, unless `keeps_tie` is set or the adapter was trained tied."""
     path = origin.base_folder(weights=True)
-    if origin.adapter and (stored := folder.read_config(path).vocab_size) != config.vocab_size:
-        config = config.replace(vocab_size=stored)  # The adapter brings the rows of its new tokens.
+    if origin.adapter:  # It brings the rows of its new tokens.
+        config = config.with_vocab_size(folder.read_config(path).vocab_size)
     if keeps_tie or adapter_files.was_trained_tied(origin.adapter_folder(weights=True)):
         return config, folder.read_weights(path, config)
     return folder.read_model(path, config)

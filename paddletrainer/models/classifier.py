@@ -80,7 +80,7 @@ class SequenceClassifier(DecoderModel):
 
     def generate(self, *inputs: Any, **settings: Any) -> None:
         """Raise an error, because a classifier has no language model head."""
-        self.config.as_language_model()
+        raise self.config.no_language_model_error()
 
     def save_pretrained(
         self, save_dir: str | os.PathLike[str], state_dict: Mapping[str, np.ndarray] | None = None

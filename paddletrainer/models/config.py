@@ -78,6 +78,12 @@ class DecoderConfig:
         return self.settings.get(TEXT_SECTION) is not None
 
     @property
+    def stop_ids(self) -> list[int]:
+        """The ids at which the model stops generating. Those of `generation_config.json` replace `eos_token_id`."""
+        ids = self.generation.get("eos_token_id", self.eos_token_id)
+        return list(ids) if isinstance(ids, list) else [] if ids is None else [ids]
+
+    @property
     def labels(self) -> Labels:
         """The labels of the classifier, or those that `as_classifier` would give to a language model."""
         return self.classifier or read_labels(SettingsReader(self.settings, "The model's config"))
@@ -105,12 +111,18 @@ class DecoderConfig:
     def as_language_model(self) -> "DecoderConfig":
         """Return this config, and refuse that of a classifier."""
         if self.classifier:
-            raise UserError(
-                f"{self.name_or_path or 'The model'}, or the adapter on it, is a classifier or a reward model. It has "
-                "no language model head, so it can neither generate nor be trained on text. Load it with "
-                "AutoModelForSequenceClassification, or use the language model that it was made from."
-            )
+            raise self.no_language_model_error()
         return self
+
+    def no_language_model_error(self) -> UserError:
+        return UserError(
+            f"{self.name_or_path or 'The model'}, or the adapter on it, is a classifier or a reward model. It has "
+            "no language model head, so it can neither generate nor be trained on text. Load it with "
+            "AutoModelForSequenceClassification, or use the language model that it was made from."
+        )
+
+    def with_vocab_size(self, size: int) -> "DecoderConfig":
+        return self if size == self.vocab_size else self.replace(vocab_size=size)
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None

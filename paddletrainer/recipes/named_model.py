@@ -44,7 +44,7 @@ class NamedModel:
         overrides |= {name: rate for name in _DROPOUTS if (rate := getattr(self.source, name, None)) is not None}
         config = self._balanced(self.with_head(self._base_config(**overrides)))
         rows = max(self._stored_rows(config), max(self._new_ids.values(), default=0) + 1)
-        return with_rows(config, rows)
+        return config.with_vocab_size(rows)
 
     def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
         """Read the stored adapter, if there is one, and check it against the base's config."""
@@ -111,10 +111,6 @@ class NamedModel:
     def _names_adapter(self) -> bool:
         path = hub.resolve(self.source.model_name_or_path, weights=False, revision=self.source.revision)
         return adapter_files.base_of(path) is not None
-
-
-def with_rows(config: DecoderConfig, rows: int) -> DecoderConfig:
-    return config if rows == config.vocab_size else config.replace(vocab_size=rows)
 
 
 def _resolve(name_or_folder: str, field: str, revision: str | None = None) -> Path:

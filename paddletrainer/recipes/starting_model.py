@@ -22,7 +22,7 @@ from paddletrainer.models.lora.modules import check_not_quantized
 from paddletrainer.models.weights import adapter_labels, folder, shapes
 from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.final_model import newer_checkpoints
-from paddletrainer.recipes.named_model import NamedModel, with_rows
+from paddletrainer.recipes.named_model import NamedModel
 from paddletrainer.recipes.output import RunFolder
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class StartingModel(NamedModel):
         with suppress(UserError):  # The weights may not be here yet, or only in part.
             if config.tie_word_embeddings and self.loads_weights and not self._stays_tied():
                 base = folder.read_model(self.origin.base_folder(), self._as_stored(config))[0]
-                config = with_rows(base, config.vocab_size)
+                config = base.with_vocab_size(config.vocab_size)
             if (adapter := self.read_adapter(config)) and adapter.unties:
                 return config.replace(tie_word_embeddings=False)
         return config
@@ -153,7 +153,7 @@ class StartingModel(NamedModel):
         return bool(self.lora.lora_path) or (self.loads_weights and not self.is_object and self._names_adapter())
 
     def _as_stored(self, config: DecoderConfig) -> DecoderConfig:
-        return with_rows(config, self._base_config().vocab_size)
+        return config.with_vocab_size(self._base_config().vocab_size)
 
     def _stays_tied(self) -> bool:
         """Whether the run goes on from weights that were trained with the head tied to the embedding."""

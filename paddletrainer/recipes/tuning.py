@@ -21,6 +21,7 @@ from paddletrainer.recipes.arguments import RowArguments
 from paddletrainer.recipes.recipe import Recipe
 from paddletrainer.recipes.record import DIGEST_LENGTH, data_settings
 from paddletrainer.recipes.splits import ChosenRows, SplitChooser
+from paddletrainer.recipes.stop_tokens import with_stop_ids
 
 if TYPE_CHECKING:
     from paddletrainer.trainer import Trainer
@@ -132,12 +133,3 @@ class TuningRecipe(Recipe):
 
         train = part("train", "dev_dataset", "test_", "eval_", "max_eval_")
         return {TRAIN_DATA: train, EVAL_DATA: part("dev", "train_", "max_train_", "mix_")}
-
-
-def with_stop_ids(config: DecoderConfig, stop_ids: list[int]) -> DecoderConfig:
-    """Add the tokens that end the trained replies to those at which the saved model stops."""
-    own = config.generation.get("eos_token_id", config.eos_token_id)
-    known = own if isinstance(own, list) else [] if own is None else [own]
-    if new := [token for token in stop_ids if token not in known]:
-        return replace(config, generation={**config.generation, "eos_token_id": [*known, *new]})
-    return config

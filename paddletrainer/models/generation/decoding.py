@@ -1,6 +1,6 @@
 """The settings of `generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -51,6 +51,11 @@ class Decoding:
             known = ", ".join(field.name for field in fields(cls))
             raise UserError(f"generate does not implement {unknown[0]}. It takes {known}.")
         return decoding
+
+
+def prompt_seeds(seed: int, numbers: Iterable[int]) -> list[int]:
+    """Give each prompt a seed by its number, so that its answer depends neither on its batch nor on its rank."""
+    return [(seed << 32) + number for number in numbers]
 
 
 def _seed(given: Any) -> Any:

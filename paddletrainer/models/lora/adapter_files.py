@@ -74,8 +74,7 @@ class Adapter:
         if len({*rows.values()}) > 1:
             sizes = " and ".join(f"{name} has {count:,} rows" for name, count in rows.items())
             raise UserError(f"With the adapter, {sizes}. It must hold both, or be given the base that it was made for.")
-        size = rows[shapes.EMBEDDING]
-        return config if size == config.vocab_size else config.replace(vocab_size=size)
+        return config.with_vocab_size(rows[shapes.EMBEDDING])
 
     def warn_of_other_base(self, quantization: Quantization | None) -> None:
         """Warn if the adapter has learned to correct the rounding of weights that the model does not have."""
@@ -169,7 +168,7 @@ def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) 
     """Read an adapter of peft or of PaddleNLP, and check it against its base's config."""
     folder = hub.resolve(name_or_folder)
     if adapter_labels.is_classifier(folder) and not config.classifier:
-        config.as_classifier().as_language_model()  # This raises the error that says so.
+        raise config.no_language_model_error()
     config_file = _config_file(folder)
     reader = SettingsReader(read_json(config_file), str(config_file))
     settings = _read_settings(reader)

@@ -227,7 +227,7 @@ def _expected_shapes(
 ) -> dict[str, tuple[int, ...]]:
     expected, head = shapes.whole_shapes(config), stored[shapes.SCORE].shape if shapes.SCORE in stored else None
     if head and not config.classifier and shapes.HEAD not in stored:  # Its config.json does not say so.
-        config.as_classifier().as_language_model()
+        raise config.no_language_model_error()
     if config.classifier and head != expected[shapes.SCORE]:
         own = read_config(folder).classifier
         if own is None or own.count != config.classifier.count:  # Otherwise the folder is damaged.

@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any
 
 from paddletrainer.arguments import Settings, setting
+from paddletrainer.models.generation.decoding import prompt_seeds
 from paddletrainer.recipes.arguments import BLOCK_SIZE_HELP, CHAT_TEMPLATE_HELP, QUANTIZATION_HELP, REVISION_HELP
 
 
@@ -45,7 +46,7 @@ class DecodingArguments(Settings):
             self.do_sample = any(value is not None for value in (self.temperature, self.top_k, self.top_p))
 
     def keywords(self, prompt_numbers: range) -> dict[str, Any]:
-        """Return the keywords of the model's `generate`. Each prompt has a seed, so batch_size changes no answer."""
+        """Return the keywords of the model's `generate` for the prompts with these numbers."""
         return {
             "max_new_tokens": self.max_new_tokens,
             "do_sample": self.do_sample and self.temperature != 0,
@@ -53,5 +54,5 @@ class DecodingArguments(Settings):
             "top_k": self.top_k or 0,
             "top_p": self.top_p or 1.0,
             "repetition_penalty": self.repetition_penalty,
-            "seed": [(self.seed << 32) + number for number in prompt_numbers],
+            "seed": prompt_seeds(self.seed, prompt_numbers),
         }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paddletrainer.io.streams import is_terminal
-from paddletrainer.models.generation.decoding import Decoding
+from paddletrainer.models.generation.decoding import Decoding, prompt_seeds
 from paddletrainer.models.generation.generate import Continuation, continue_prompts
 from paddletrainer.monitoring.messages import open_bar
 from paddletrainer.recipes.generation_eval.questions import Question
@@ -43,8 +43,7 @@ def answer(trainer: Trainer, questions: Sequence[Question], decoding: Decoding) 
 def _answer_batch(
     trainer: Trainer, questions: Sequence[Question], indices: list[int], decoding: Decoding
 ) -> list[Continuation]:
-    """Each question has a seed of its own, so a sampled answer depends neither on its batch nor on its rank."""
-    seeded = replace(decoding, seed=[(trainer.args.seed << 32) + index for index in indices])
+    seeded = replace(decoding, seed=prompt_seeds(trainer.args.seed, indices))
     stop, model_ranks = trainer.loop_internals.checkpoints.stop, trainer.engine.topology.model
 
     def is_stopped() -> bool:
