@@ -13,7 +13,7 @@ from paddletrainer.errors import UserError
 from paddletrainer.io.tensor_maps import LazyTensors
 from paddletrainer.models import AutoTokenizer, DecoderConfig
 from paddletrainer.models.decoder_model import DecoderModel
-from paddletrainer.models.lora.adapter_files import Adapter
+from paddletrainer.models.lora.stored_adapter import Adapter
 from paddletrainer.models.weights import shapes
 from paddletrainer.models.weights.fingerprint import fingerprint
 from paddletrainer.monitoring.messages import warn_once

@@ -12,6 +12,7 @@ from paddletrainer.data.tokenizer.templates import read_chat_templates
 from paddletrainer.errors import UserError
 from paddletrainer.models import AutoConfig, DecoderConfig
 from paddletrainer.models.lora import adapter_files
+from paddletrainer.models.lora.stored_adapter import Adapter
 from paddletrainer.models.weights import hub
 from paddletrainer.models.weights.origin import Origin, locate
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
@@ -46,7 +47,7 @@ class NamedModel:
         rows = max(self._stored_rows(config), max(self._new_ids.values(), default=0) + 1)
         return config.with_vocab_size(rows)
 
-    def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
+    def read_adapter(self, config: DecoderConfig) -> Adapter | None:
         """Read the stored adapter, if there is one, and check it against the base's config."""
         path = self.origin.adapter_folder(weights=True)
         return adapter_files.read_adapter(path, config) if path else None

@@ -19,6 +19,7 @@ from paddletrainer.models import DecoderConfig, LoRAConfig, lora
 from paddletrainer.models.auto import build_random, load_pretrained
 from paddletrainer.models.lora import adapter_files
 from paddletrainer.models.lora.modules import check_not_quantized
+from paddletrainer.models.lora.stored_adapter import Adapter
 from paddletrainer.models.weights import adapter_labels, folder, shapes
 from paddletrainer.monitoring.messages import notice, warn_once
 from paddletrainer.recipes.final_model import newer_checkpoints
@@ -49,7 +50,7 @@ class StartingModel(NamedModel):
     def has_stored_adapter(self) -> bool:
         return self._starts_from_adapter_folder()
 
-    def read_adapter(self, config: DecoderConfig) -> adapter_files.Adapter | None:
+    def read_adapter(self, config: DecoderConfig) -> Adapter | None:
         return super().read_adapter(config) if self.has_stored_adapter else None
 
     def check(self, config: DecoderConfig) -> None:

@@ -1,15 +1,15 @@
-"""LoRA adapters on the host: reading and writing their folders, and merging them into a base. Paddle is not needed."""
+"""Reads and writes the folders of LoRA adapters. Paddle is not needed."""
 
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from paddletrainer.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paddletrainer.errors import UserError
 from paddletrainer.io import tensor_file
 from paddletrainer.io.json_file import read_json, write_json
@@ -17,17 +17,18 @@ from paddletrainer.io.tensor_maps import LazyTensors, listed, open_tensors
 from paddletrainer.models import families
 from paddletrainer.models.config import DecoderConfig
 from paddletrainer.models.lora import base_tensors, fused_experts
+from paddletrainer.models.lora.base_tensors import PEFT_PREFIX
 from paddletrainer.models.lora.config import LoRAConfig
-from paddletrainer.models.lora.modules import FACTORS, MAGNITUDE, of_all_experts
+from paddletrainer.models.lora.modules import MAGNITUDE, of_all_experts
+from paddletrainer.models.lora.stored_adapter import Adapter
 from paddletrainer.models.settings import SettingsReader
 from paddletrainer.models.specs.quantization import NF4, Quantization
-from paddletrainer.models.weights import adapter_labels, ernie_layout, hub, shapes, tables, untrained
+from paddletrainer.models.weights import adapter_labels, ernie_layout, hub, shapes, untrained
 from paddletrainer.models.weights.folder import read_generation, write_generation
 from paddletrainer.models.weights.paddlenlp_layout import unfused
 from paddletrainer.monitoring.messages import warn_once
 
-_PEFT_CONFIG, _PADDLENLP_CONFIG = "adapter_config.json", "lora_config.json"
-_PEFT_FILE, _PEFT_PREFIX = "adapter_model.safetensors", base_tensors.PEFT_PREFIX
+_PADDLENLP_CONFIG = "lora_config.json"
 _PADDLENLP_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors", "lora_model_state.pdparams")
 # Which layers are adapted is read from the tensors, so the settings that choose them are ignored.
 _IGNORED_SETTINGS = """
@@ -42,89 +43,8 @@ _ALGORITHM, _BLOCK_SIZE = "weight_quantize_algo", "qlora_weight_blocksize"
 _NEW_TOKENS = "new_token_ids"
 
 
-@dataclass(frozen=True)
-class Adapter:
-    """`tensors` holds `<path>.lora_A`, [in, r], and `<path>.lora_B`, [r, out], for each adapted path.
-
-    Under DoRA it has their magnitudes too. Any other tensor takes the place of the base's of that name.
-    """
-
-    config: LoRAConfig
-    tensors: Mapping[str, np.ndarray]
-    #: The contents of the adapter's own `generation_config.json`.
-    generation: Mapping[str, Any] = field(default_factory=dict)
-    #: How the base was quantized when the adapter was saved.
-    quantization: Quantization | None = None
-    #: Whether it was trained with a head apart from the embedding, although its base ties them.
-    unties: bool = False
-    #: The rows of the base that were given to new tokens before it was trained.
-    new_token_ids: Sequence[int] = ()
-
-    @property
-    def base_tensors(self) -> dict[str, np.ndarray]:
-        return {name: array for name, array in self.tensors.items() if not name.endswith(FACTORS)}
-
-    def fit(self, config: DecoderConfig) -> DecoderConfig:
-        """Return the base's config with the vocabulary and the head that this adapter needs."""
-        config = config.replace(tie_word_embeddings=False) if self.unties else config
-        rows = {
-            name: len(self.tensors[name]) if name in self.tensors else config.vocab_size
-            for name in tables.tables_of(config)
-        }
-        if len({*rows.values()}) > 1:
-            sizes = " and ".join(f"{name} has {count:,} rows" for name, count in rows.items())
-            raise UserError(f"With the adapter, {sizes}. It must hold both, or be given the base that it was made for.")
-        return config.with_vocab_size(rows[shapes.EMBEDDING])
-
-    def warn_of_other_base(self, quantization: Quantization | None) -> None:
-        """Warn if the adapter has learned to correct the rounding of weights that the model does not have."""
-        if self.quantization and str(self.quantization) != str(quantization):
-            warn_once(
-                f"The adapter was trained on quantized weights ({self.quantization}), and this model's are "
-                f"{quantization or 'not quantized'}, so its results differ. For the model as it was trained, set "
-                f"{self.quantization.settings}."
-            )
-
-    def tensors_for(self, lora: LoRAConfig) -> Mapping[str, np.ndarray]:
-        """Return the tensors as a model with the settings `lora` holds them. PiSSA's are stored side by side."""
-        if not math.isclose(lora.scale, self.config.scale):
-            raise UserError(
-                f"The stored adapter has the scale {self.config.scale:g}, but the model's has {lora.scale:g}. "
-                "Use the same lora_rank, lora_alpha and rslora."
-            )
-        if not lora.pissa or self.config.r != 2 * lora.r:
-            return self.tensors
-        halves = dict(self.tensors)
-        for name in (name for name in self.tensors if name.endswith((".lora_A", ".lora_B"))):
-            start = name.replace(".lora_", ".start_")
-            halves[name], halves[start] = np.split(self.tensors[name], 2, axis=1 if name.endswith("A") else 0)
-        return halves
-
-    def merged(self, base: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """Return the base's weights with the adapter added. They are made one at a time, in float32 or wider.
-
-        They fit the config that `fit` returns.
-        """
-        base, own = tables.untied(base) if self.unties else base, self.base_tensors
-
-        def make(name: str) -> np.ndarray:
-            weight, path = own[name] if name in own else base[name], name.removesuffix(".weight")
-            dtype = np.float64 if weight.dtype == np.float64 else np.float32
-            weight = tensor_file.convert(weight, np.dtype(dtype))
-            if f"{path}.lora_A" not in self.tensors:
-                return weight
-            a, b = (tensor_file.convert(self.tensors[f"{path}.lora_{side}"], weight.dtype) for side in "AB")
-            weight = weight + a @ (b * self.config.scale)
-            if not self.config.use_dora:
-                return weight
-            norms = np.linalg.norm(weight, axis=0).clip(min=np.finfo(dtype).tiny)
-            return weight / norms * tensor_file.convert(self.tensors[f"{path}.{MAGNITUDE}"], weight.dtype)
-
-        return LazyTensors([*base, *own], make)
-
-
 def is_adapter(folder: Path) -> bool:
-    return (folder / _PEFT_CONFIG).is_file() or (folder / _PADDLENLP_CONFIG).is_file()
+    return (folder / ADAPTER_CONFIG).is_file() or (folder / _PADDLENLP_CONFIG).is_file()
 
 
 def base_of(folder: Path) -> str | None:
@@ -149,9 +69,9 @@ def revision_of(folder: Path, base: str) -> str | None:
 
 def was_trained_tied(folder: Path | None) -> bool:
     """Return whether this project trained the adapter without its base's stored head, if the base has one."""
-    if folder is None or not (folder / _PEFT_FILE).is_file():
+    if folder is None or not (folder / ADAPTER_WEIGHTS).is_file():
         return False
-    if mark := tensor_file.TensorFile(folder / _PEFT_FILE).metadata.get(_TIED):
+    if mark := tensor_file.TensorFile(folder / ADAPTER_WEIGHTS).metadata.get(_TIED):
         return mark == "true"
     # Earlier releases wrote no mark, and never untied a base. Unlike peft, they did not write this key.
     return "inference_mode" not in read_json(_config_file(folder))
@@ -159,7 +79,9 @@ def was_trained_tied(folder: Path | None) -> bool:
 
 def vocabulary_size(folder: Path, config: DecoderConfig) -> int:
     """Return the rows of the embedding that the adapter holds, or else those of the base's."""
-    stored = _as_of_text_model(open_tensors(folder / _PEFT_FILE)[0]) if (folder / _PEFT_FILE).is_file() else {}
+    stored = (
+        _as_of_text_model(open_tensors(folder / ADAPTER_WEIGHTS)[0]) if (folder / ADAPTER_WEIGHTS).is_file() else {}
+    )
     key = base_tensors.find(stored, shapes.EMBEDDING, config)
     return len(stored[key]) if key in stored else config.vocab_size
 
@@ -172,31 +94,24 @@ def read_adapter(name_or_folder: str | os.PathLike[str], config: DecoderConfig) 
     config_file = _config_file(folder)
     reader = SettingsReader(read_json(config_file), str(config_file))
     settings = _read_settings(reader)
-    family = families.FAMILIES[config.model_type]
-    by_peft = config_file.name == _PEFT_CONFIG
-    path = _weights_file(folder, (_PEFT_FILE,) if by_peft else _PADDLENLP_FILES)
+    by_peft = config_file.name == ADAPTER_CONFIG
+    path = _weights_file(folder, (ADAPTER_WEIGHTS,) if by_peft else _PADDLENLP_FILES)
     stored = open_tensors(path)[0]
-    if not by_peft and ernie_layout.is_used_by(stored):
+    if by_peft:
+        stored = _as_of_text_model(stored)
+    elif ernie_layout.is_used_by(stored):
         stored = ernie_layout.adapter_as_paddlenlp(path, stored, config)
     else:
-        stored = _as_of_text_model(stored) if by_peft else unfused(stored, config)
+        stored = unfused(stored, config)
     if by_peft and config.mixture:
         settings, stored = fused_experts.with_separate_experts(settings, stored, reader, config.mixture.routed)
-    own = base_tensors.read(path, stored, reader, config) if by_peft else base_tensors.Stored()
+    own = base_tensors.read(path, stored, reader, config) if by_peft else base_tensors.BaseTensors()
     reader.refuse_the_rest()
     metadata = tensor_file.TensorFile(path).metadata if by_peft else {}
     if not config.tie_word_embeddings and metadata.get(_TIED) == "true":
         warn_once(f"The adapter in {folder} was trained with a tied head, but this model has a head of its own.")
-    tensors, used = {}, set(own.keys)
-    for part, (inputs, outputs) in shapes.projection_shapes(config).items():
-        sizes = {"lora_A": (inputs, settings.r), "lora_B": (settings.r, outputs), MAGNITUDE: (outputs,)}
-        names = [f"{part}.{kind}" for kind in sizes if settings.use_dora or kind != MAGNITUDE]
-        places = [_peft_name(name, config) if by_peft else family.paddlenlp.stored(name) for name in names]
-        if any(place in stored for place in places):
-            used.update(places)
-            for name, place, shape in zip(names, places, sizes.values(), strict=False):
-                tensors[name] = _matrix(path, stored, place, shape, transposed=by_peft)
-    unused = [name for name in stored if name not in used]
+    tensors, used = _read_factors(path, stored, settings, config, by_peft)
+    unused = [name for name in stored if name not in used and name not in own.keys]
     if unused or not tensors:
         found = f"{listed(unused)}, for which the model has no place" if unused else "no tensors"
         raise UserError(f"{path} holds {found}. Only adapters on the projections of this base can be loaded.")
@@ -233,15 +148,15 @@ def write_adapter(
     stored |= base_tensors.as_stored(tensors, config, set(targets))
     if config.is_multimodal:
         # Peft skips the names that its class lacks. Transformers has classes for the text model and for the whole.
-        inner = {key.removeprefix(_PEFT_PREFIX): key for key in stored if key.startswith(f"{_PEFT_PREFIX}model.")}
-        stored |= {_PEFT_PREFIX + untrained.nested_name(name): stored[key] for name, key in inner.items()}
+        inner = {key.removeprefix(PEFT_PREFIX): key for key in stored if key.startswith(f"{PEFT_PREFIX}model.")}
+        stored |= {PEFT_PREFIX + untrained.nested_name(name): stored[key] for name, key in inner.items()}
     Path(folder).mkdir(parents=True, exist_ok=True)
     metadata = {"format": "pt", _TIED: str(config.tie_word_embeddings).lower()}
     if quantization:
         metadata |= {_ALGORITHM: quantization.algorithm, _BLOCK_SIZE: str(quantization.block_size)}
     if new_token_ids:
         metadata[_NEW_TOKENS] = " ".join(map(str, sorted(new_token_ids)))
-    tensor_file.save(Path(folder) / _PEFT_FILE, stored, metadata)
+    tensor_file.save(Path(folder) / ADAPTER_WEIGHTS, stored, metadata)
     write_adapter_config(folder, config, lora)
 
 
@@ -278,7 +193,7 @@ def write_adapter_config(folder: str | os.PathLike[str], config: DecoderConfig, 
         settings |= fused_experts.fused_settings(targets, rank, alpha)
     if config.is_multimodal:  # The vision tower has projections of the same names.
         settings["exclude_modules"] = r".*\.(vision_tower|visual)\..*"
-    write_json(Path(folder) / _PEFT_CONFIG, settings | ({"revision": config.revision} if config.revision else {}))
+    write_json(Path(folder) / ADAPTER_CONFIG, settings | ({"revision": config.revision} if config.revision else {}))
     write_generation(Path(folder), config)
 
 
@@ -308,7 +223,7 @@ def _peft_name(name: str, config: DecoderConfig) -> str:
 
 def _as_of_text_model(stored: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
     """Name the tensors of an adapter for a multimodal model as those of an adapter for its text model."""
-    inner = {key.removeprefix(_PEFT_PREFIX): key for key in stored}
+    inner = {key.removeprefix(PEFT_PREFIX): key for key in stored}
     prefix = untrained.text_prefix(inner)
     keys = {key.removesuffix(name) + untrained.plain_name(name, prefix): key for name, key in inner.items()}
     return LazyTensors(keys, lambda key: stored[keys[key]])
@@ -316,8 +231,10 @@ def _as_of_text_model(stored: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarr
 
 def _config_file(folder: Path) -> Path:
     if not is_adapter(folder):
-        raise UserError(f"{folder} holds no {_PEFT_CONFIG} or {_PADDLENLP_CONFIG}. Give the folder of a LoRA adapter.")
-    return folder / (_PEFT_CONFIG if (folder / _PEFT_CONFIG).is_file() else _PADDLENLP_CONFIG)
+        raise UserError(
+            f"{folder} holds no {ADAPTER_CONFIG} or {_PADDLENLP_CONFIG}. Give the folder of a LoRA adapter."
+        )
+    return folder / (ADAPTER_CONFIG if (folder / ADAPTER_CONFIG).is_file() else _PADDLENLP_CONFIG)
 
 
 def _weights_file(folder: Path, names: Sequence[str]) -> Path:
@@ -342,6 +259,23 @@ def _read_settings(settings: SettingsReader) -> LoRAConfig:
     # Both libraries write every variant that they have, with those that are not in use switched off.
     settings.ignore([*_IGNORED_SETTINGS, *(key for key, value in settings.values.items() if not value)])
     return config
+
+
+def _read_factors(
+    path: Path, stored: Mapping[str, np.ndarray], settings: LoRAConfig, config: DecoderConfig, by_peft: bool
+) -> tuple[dict[str, np.ndarray], set[str]]:
+    """Return the adapter's own tensors by our names, and their keys in the file."""
+    family = families.FAMILIES[config.model_type]
+    tensors, used = {}, set()
+    for part, (inputs, outputs) in shapes.projection_shapes(config).items():
+        sizes = {"lora_A": (inputs, settings.r), "lora_B": (settings.r, outputs), MAGNITUDE: (outputs,)}
+        names = [f"{part}.{kind}" for kind in sizes if settings.use_dora or kind != MAGNITUDE]
+        places = [_peft_name(name, config) if by_peft else family.paddlenlp.stored(name) for name in names]
+        if any(place in stored for place in places):
+            used.update(places)
+            for name, place, shape in zip(names, places, sizes.values(), strict=False):
+                tensors[name] = _matrix(path, stored, place, shape, transposed=by_peft)
+    return tensors, used
 
 
 def _matrix(

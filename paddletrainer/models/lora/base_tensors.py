@@ -25,7 +25,7 @@ PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
-class Stored:
+class BaseTensors:
     #: The tensors by our names, as views of the file, and their keys in the file.
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     keys: Collection[str] = ()
@@ -45,7 +45,7 @@ def find(stored: Collection[str], name: str, config: DecoderConfig) -> str:
     return wrapped if (wrapped := _inside(key, "base_layer")) in stored else key
 
 
-def read(path: Path, stored: Mapping[str, np.ndarray], settings: SettingsReader, config: DecoderConfig) -> Stored:
+def read(path: Path, stored: Mapping[str, np.ndarray], settings: SettingsReader, config: DecoderConfig) -> BaseTensors:
     """Read the base's tensors from the file at `path`, and check them against the settings and the base."""
     expected, transposed, is_tied = shapes.whole_shapes(config), _transposed(config), modules.has_tied_head(config)
     expected |= {shapes.HEAD: expected[shapes.EMBEDDING]} if is_tied else {}
@@ -71,7 +71,7 @@ def read(path: Path, stored: Mapping[str, np.ndarray], settings: SettingsReader,
     repeats = [_inside(key, layer) for key in keys.values() for layer in ("modules_to_save", "original_module")]
     if config.classifier:  # It has dropped the language model head, and has said so.
         repeats += [key for key in stored if key.startswith(PEFT_PREFIX + modules.HEAD)]
-    return Stored(tensors, [*keys.values(), *repeats], _trainable(named, config), unties)
+    return BaseTensors(tensors, {*keys.values(), *repeats}, _trainable(named, config), unties)
 
 
 def as_stored(tensors: Mapping[str, np.ndarray], config: DecoderConfig, adapted: Collection[str]) -> dict[str, Any]:

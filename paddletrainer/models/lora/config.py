@@ -78,7 +78,7 @@ class LoRAConfig:
             return []
         paths = modules.all_modules(config)
         known, chosen = modules.spellings(paths, config), {modules.SCORE}.intersection(paths)
-        for pattern in _listed(self.modules_to_save):
+        for pattern in _as_list(self.modules_to_save):
             if not (found := modules.matches("modules_to_save", pattern, known)):
                 raise UserError(
                     f'modules_to_save holds "{pattern}", which matches no module. Use {modules.last_words(paths)}.'
@@ -107,10 +107,10 @@ class LoRAConfig:
     def with_tables(self, config: DecoderConfig) -> "LoRAConfig":
         """Return these settings with the token embedding and the head among `modules_to_save`."""
         paths = [name.removesuffix(".weight") for name in tables.tables_of(config)]
-        return replace(self, modules_to_save=[*dict.fromkeys([*_listed(self.modules_to_save), *paths])])
+        return replace(self, modules_to_save=[*dict.fromkeys([*_as_list(self.modules_to_save), *paths])])
 
     def _named_projections(self, paths: list[str], config: DecoderConfig) -> set[str]:
-        patterns = _listed(self.target_modules)
+        patterns = _as_list(self.target_modules)
         if self.target_modules is None:
             return set(paths)
         if not patterns:
@@ -129,7 +129,7 @@ class LoRAConfig:
         return chosen
 
 
-def _listed(patterns: Sequence[str] | str | None) -> list[str]:
+def _as_list(patterns: Sequence[str] | str | None) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns or ())
 
 

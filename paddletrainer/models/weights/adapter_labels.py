@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from paddletrainer.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paddletrainer.errors import UserError
 from paddletrainer.io.json_file import read_json, write_json
 from paddletrainer.io.tensor_file import TensorFile
@@ -15,7 +16,6 @@ from paddletrainer.models.weights import shapes
 
 #: It is not called config.json, which would make other tools take the folder for a whole model.
 FILE = "classifier_config.json"
-_PEFT_CONFIG, _PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
 def settings_of(config: DecoderConfig) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def write(folder: str | os.PathLike[str], config: DecoderConfig) -> None:
 
 def is_classifier(folder: Path | None) -> bool:
     """Return whether `folder` holds an adapter that brings the head of a classifier."""
-    path = folder and folder / _PEFT_CONFIG
+    path = folder and folder / ADAPTER_CONFIG
     return path is not None and path.is_file() and read_json(path).get("task_type") == "SEQ_CLS"
 
 
@@ -47,7 +47,7 @@ def read(folder: Path, with_weights: Callable[[], Path | None]) -> dict[str, Any
     """Return the settings that the adapter changes in its base's config. `with_weights` may download the adapter."""
     if own := stated(folder):
         return own | {"architectures": [CLASSIFIER]}
-    stored = TensorFile((with_weights() or folder) / _PEFT_FILE)
+    stored = TensorFile((with_weights() or folder) / ADAPTER_WEIGHTS)
     if not (name := next((name for name in stored if name.endswith(f".{shapes.SCORE}")), None)):
         raise UserError(f"The adapter in {folder} has the task_type SEQ_CLS, but no {shapes.SCORE}. Save it again.")
     return {"num_labels": len(stored[name]), "architectures": [CLASSIFIER]}

@@ -1,7 +1,6 @@
 """Converts ERNIE 4.5 from the layout of Paddle's own libraries to that of Hugging Face."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -33,38 +32,37 @@ def as_hugging_face(path: Path, stored: Mapping[str, np.ndarray], config: Decode
             f"{path} is in the layout of PaddleFormers, which is not implemented for {config.model_type}. "
             "Have PaddleFormers save the model with save_to_hf=True."
         )
-    tensors = unfused(stored, config)
+    tensors = _gate_and_up_apart(unfused(stored, config))
+    keys = {"model." + key.removeprefix(_PREFIX) if key.startswith(_PREFIX) else key: key for key in tensors}
 
-    def read(name: str, half: int | None = None) -> np.ndarray:
-        array = tensors[name] if half is None else np.array_split(tensors[name], 2, axis=-1)[half]
+    def read(name: str) -> np.ndarray:
+        array = tensors[keys[name]]
         if name == shapes.HEAD:  # The libraries differ in which way round they store it.
             return array if array.shape[1:] == (config.hidden_size,) else array.T
         return array.T if name.endswith(".weight") and ".embed_tokens." not in name else array
 
-    readers: dict[str, Callable[[], np.ndarray]] = {}
-    for name in tensors:
-        plain = "model." + name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else name
-        if _FUSED in name:
-            readers[plain.replace(_FUSED, ".gate_proj.")] = functools.partial(read, name, 0)
-            readers[plain.replace(_FUSED, ".up_proj.")] = functools.partial(read, name, 1)
-        else:
-            readers[plain] = functools.partial(read, name)
-    return LazyTensors(readers, lambda name: readers[name]())
+    return LazyTensors(keys, read)
 
 
 def adapter_as_paddlenlp(path: Path, stored: Mapping[str, np.ndarray], config: DecoderConfig) -> dict[str, np.ndarray]:
-    """Convert an adapter that PaddleFormers has saved. The parts of a fused projection share its `lora_A`."""
+    """Convert an adapter that PaddleFormers has saved."""
     if not is_ernie(config):
         raise UserError(
             f"{path} is an adapter in the layout of PaddleFormers, which is not implemented for {config.model_type}. "
             "Merge it with `paddleformers-cli export`."
         )
-    tensors = {}
-    for name, array in unfused(stored, config).items():
-        name = _PREFIX + name.removeprefix("model.") if name.startswith("model.") else name
-        if _FUSED in name:
-            halves = [array] * 2 if name.endswith(".lora_A") else np.array_split(array, 2, axis=-1)
-            tensors[name.replace(_FUSED, ".gate_proj.")], tensors[name.replace(_FUSED, ".up_proj.")] = halves
-        else:
-            tensors[name] = array
-    return tensors
+    tensors = _gate_and_up_apart(unfused(stored, config))
+    return {_PREFIX + key.removeprefix("model.") if key.startswith("model.") else key: tensors[key] for key in tensors}
+
+
+def _gate_and_up_apart(stored: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """Halve each fused tensor, whatever its width, as experts have their own. The halves share a `lora_A`."""
+    parts = ".gate_proj.", ".up_proj."
+    sources = {key.replace(_FUSED, part): (key, half) for key in stored for half, part in enumerate(parts)}
+
+    def read(name: str) -> np.ndarray:
+        key, half = sources[name]
+        is_whole = _FUSED not in key or key.endswith(".lora_A")
+        return stored[key] if is_whole else np.array_split(stored[key], 2, axis=-1)[half]
+
+    return LazyTensors(sources, read)
