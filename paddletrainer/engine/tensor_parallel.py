@@ -13,6 +13,7 @@ from paddletrainer.distributed.placement import place_model
 from paddletrainer.distributed.topology import Topology
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring.timers import TimedCalls, get_timers
+from paddletrainer.training.protocols import ForeignPrefixModel, offers
 
 #: The parameters that already have the hook that sums their gradients. A second Trainer must not add another.
 _summed: weakref.WeakValueDictionary[int, paddle.Tensor] = weakref.WeakValueDictionary()
@@ -45,7 +46,7 @@ def synchronize_mirrors(model: paddle.nn.Layer, topology: Topology) -> None:
 def _with_partial_gradients(model: paddle.nn.Layer) -> Iterator[paddle.Tensor]:
     """Yield the copied parameters of whose gradient each rank computes only a part."""
     yield from filter(is_sequence_parallel_parameter, model.parameters())  # Each rank sees some of the tokens.
-    if hasattr(model, "prefix_encoder") and hasattr(model, "prefix_config"):
+    if offers(model, ForeignPrefixModel):
         # In PaddleNLP's prefix tuning, each rank uses the prefixes of its own attention heads.
         yield from (each for each in model.prefix_encoder.parameters() if not each.is_distributed)
 

@@ -97,6 +97,21 @@ class BuiltInModel(Protocol):
     def from_paddlenlp(self, tensors: Any, /) -> Any: ...
 
 
+class ForeignAdapter(Protocol):
+    """A `LoRAModel` of PaddleNLP or PaddleFormers, or a wrapper like it. It passes its calls on to `model`."""
+
+    model: Any
+
+    def get_trainable_state_dict(self) -> Any: ...
+
+
+class ForeignPrefixModel(Protocol):
+    """A `PrefixModelForCausalLM` of PaddleNLP or PaddleFormers."""
+
+    prefix_encoder: Any
+    prefix_config: Any
+
+
 def offers(target: object, protocol: type[_Protocol]) -> TypeGuard[_Protocol]:
     """Return whether `target` has the protocol's members. `isinstance` would miss those that a wrapper forwards."""
     return all(hasattr(target, name) for name in _members(protocol))  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from paddletrainer.engine import Engine
 from paddletrainer.io import tensor_file
 from paddletrainer.io.tensor_maps import listed
 from paddletrainer.monitoring.messages import warn_once
+from paddletrainer.training.protocols import ForeignAdapter, ForeignPrefixModel, offers
 
 # A frozen parameter of such a name does not come from the base's files: VeRA draws random matrices, and batch
 # normalisation moves its statistics.
@@ -23,11 +24,11 @@ _kept: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 def is_adapter(model: Any) -> bool:
     """Return whether the model wraps a base, and its `save_pretrained` writes only what it adds."""
-    return hasattr(model, "model") and (hasattr(model, "get_trainable_state_dict") or is_prefix_model(model))
+    return offers(model, ForeignAdapter) or (is_prefix_model(model) and hasattr(model, "model"))
 
 
 def is_prefix_model(model: Any) -> bool:
-    return hasattr(model, "prefix_encoder") and hasattr(model, "prefix_config")
+    return offers(model, ForeignPrefixModel)
 
 
 def names_in_file(model: Any) -> dict[str, str]:

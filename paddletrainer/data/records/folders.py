@@ -40,7 +40,7 @@ def entries_of(folder: Path) -> list[Path]:
 
 def describe_entries(entries: Sequence[Path]) -> str:
     """Return their names and a full stop, followed by the cause if one has a format that is not read."""
-    names = _listed((entry.name + "/" * entry.is_dir() for entry in entries), len(entries))
+    names = first_names((entry.name + "/" * entry.is_dir() for entry in entries), len(entries))
     cause = next(filter(None, (why_unsupported(entry) for entry in entries if entry.is_file())), None)
     return f"{names}. {cause}" if cause else f"{names}."
 
@@ -51,7 +51,7 @@ def warn_of_left_out(entries: Sequence[Path], field: str, reason: str) -> None:
         warn_once(f"{field}: {reason}, so these are left out of {entries[0].parent}: {describe_entries(entries)}")
 
 
-def _listed(names: Iterable[object], count: int) -> str:
+def first_names(names: Iterable[object], count: int) -> str:
     """Return the first of `count` names, for a message."""
     shown = ", ".join(map(str, islice(names, _MOST_LISTED)))
     return shown + (f" and {count - _MOST_LISTED:,} more" if count > _MOST_LISTED else "")
@@ -111,7 +111,7 @@ def _warnings(shards: list[_Shard]) -> Iterator[str]:
         missing = (f"{number:0{shards[0].digits}}" for number in expected if number not in present)
         yield (
             f"the series of {shards[0].path.name} is missing {count:,} of {expected.stop - expected.start:,} shards: "
-            f"{_listed(missing, count)}. Only the shards that are there are read."
+            f"{first_names(missing, count)}. Only the shards that are there are read."
         )
     if strays := [shard for shard in shards if expected and shard.number not in expected] or _repeated(shards):
         yield f"these shards do not fit their series and may be stale, but they are read: {_names(strays)}."
@@ -131,4 +131,4 @@ def _expected_numbers(shards: list[_Shard]) -> range:
 
 
 def _names(shards: list[_Shard]) -> str:
-    return _listed((shard.path.name for shard in shards), len(shards))
+    return first_names((shard.path.name for shard in shards), len(shards))

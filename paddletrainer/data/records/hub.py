@@ -12,6 +12,7 @@ from paddletrainer.data.records.folders import check_shards
 from paddletrainer.data.records.formats import check_format, is_like_data_file
 from paddletrainer.data.records.hub_layout import HubLayout
 from paddletrainer.errors import UserError
+from paddletrainer.io.hub_requests import TIMEOUT_SECONDS, refusal
 from paddletrainer.io.json_file import read_json, write_json
 from paddletrainer.monitoring.messages import notice, warn_once
 
@@ -21,7 +22,6 @@ _NAME = re.compile(
 )
 # pandas and DuckDB name a file in this form.
 _BEFORE_PATH = re.compile(r"^(hf://datasets/[\w.-]+/[\w.-]+)/")
-_TIMEOUT_SECONDS = 10
 
 
 class HubName(NamedTuple):
@@ -67,7 +67,7 @@ def _layout(repository: str, revision: str | None, cache: Path) -> HubLayout:
 
     stored = cache / "hub" / quote(f"{repository}@{revision}.json", safe="")
     try:
-        info = hub.dataset_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
+        info = hub.dataset_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
     except Exception as error:  # The errors of the hub's HTTP library have no base class in common with its own.
         with suppress(UserError, TypeError):
             layout = HubLayout(**read_json(stored))
@@ -104,10 +104,8 @@ def _download(layout: HubLayout, files: list[str]) -> list[Path]:
 
 
 def _cause(error: Exception, revision: str | None) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        what = f"data set at the revision {revision!r}" if revision else "data set"
-        return f"the Hugging Face hub has no such {what}, or shows it only after `hf auth login` (HTTP status {status})"
+    if refused := refusal(error, f"data set at the revision {revision!r}" if revision else "data set"):
+        return refused
     if isinstance(error, OSError) and error.filename:
         return str(error)
     return f"the Hugging Face hub cannot be reached ({type(error).__name__})"

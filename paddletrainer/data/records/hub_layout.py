@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paddletrainer.data.records.folders import DESCRIPTIONS
+from paddletrainer.data.records.folders import DESCRIPTIONS, first_names
 from paddletrainer.data.records.formats import SUFFIXES, format_of, is_like_data_file, why_unsupported
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring.messages import warn_once
@@ -19,7 +19,6 @@ _SPLIT_WORDS = {
 }
 _NAMED_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*")
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,10 @@ class HubLayout:
         synonyms = next((words for words in _SPLIT_WORDS.values() if split in words), ())
         found = next((name for name in (split, *synonyms) if name in splits), None)
         if found is None:
+            other_cure = " Or set dev_share, to evaluate on a share of the training rows." if split == "dev" else ""
             raise UserError(
                 f"{self.name} has no split {split!r}. Its splits are {_listed(splits)}. "
-                f"Name one, as in {self.name}:{subset or ''}:{list(splits)[-1]}."
-                + " Or set dev_share, to evaluate on a share of the training rows."
-                * (split == "dev")
+                f"Name one, as in {self.name}:{subset or ''}:{list(splits)[-1]}.{other_cure}"
             )
         if not splits[found]:
             raise UserError(f"the card of {self.name} names the split {found!r}, but none of its files exists.")
@@ -138,6 +136,5 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _listed(names: Any) -> str:
-    shown = list(names)
-    return ", ".join(shown[:_MOST_LISTED]) + f" and {len(shown) - _MOST_LISTED:,} more" * (len(shown) > _MOST_LISTED)
+def _listed(names: Collection[str]) -> str:
+    return first_names(names, len(names))

@@ -33,7 +33,7 @@ class RowsInMemory:
             raise UserError(f"{name} is {reprlib.repr(rows)}, but it must be a list of rows.")
         self._is_arrow = hasattr(rows, "features") and getattr(rows, "format", {}).get("type", "custom") != "custom"
         # The rows are read several times. An iterator allows that only once, and a transform may be random.
-        self._rows: Any = rows if self._is_arrow else _listed(rows)
+        self._rows: Any = rows if self._is_arrow else _as_list(rows)
 
     def __str__(self) -> str:
         return self.name
@@ -72,7 +72,7 @@ class RowsInMemory:
             yield fields
 
 
-def _listed(rows: Any) -> list[Any]:
+def _as_list(rows: Any) -> list[Any]:
     if isinstance(rows, Sized) and not isinstance(rows, Iterable):  # Such a data set need not raise IndexError.
         return [rows[index] for index in range(len(rows))]  # type: ignore[index]
     return list(rows)

@@ -13,7 +13,7 @@ from paddletrainer.engine.accumulation import StepFunctions
 from paddletrainer.engine.loss_parts import collect_loss_parts, report_loss_parts
 from paddletrainer.engine.pipeline.links import StageLinks
 from paddletrainer.errors import UserError
-from paddletrainer.training.protocols import SupportsStages, offers
+from paddletrainer.training.protocols import ForeignAdapter, SupportsStages, offers
 
 _LABEL_NAMES = ("labels", "label", "label_ids", "start_positions", "end_positions")
 #: For each set of tied weights: the pipeline ranks that hold a copy, and this rank's copies if it is one of them.
@@ -26,8 +26,7 @@ def staged(model: paddle.nn.Layer, topology: Topology) -> paddle.nn.Layer:
         return StagedModel(model, _FleetStages(model, topology), topology)
     if topology.pipeline.size == 1:
         return model
-    # PaddleNLP's LoRAModel and its like only pass their calls on to the model whose layers they have changed.
-    if hasattr(model, "get_trainable_state_dict") and isinstance(base := getattr(model, "model", None), PipelineLayer):
+    if offers(model, ForeignAdapter) and isinstance(base := model.model, PipelineLayer):
         return StagedModel(model, _FleetStages(base, topology), topology)
     if not offers(model, SupportsStages):
         raise UserError(

@@ -132,9 +132,8 @@ class LinearSpec(PartSpec):
         boxes = self.parameters("", share_of(layout.tensor - 1, layout.tensor))["weight"]
         inputs, outputs = boxes[0].shape[0], sum(box.shape[1] for box in boxes)
         per_rank = sizes.tokens + outputs + inputs * (layout.tensor > 1)
-        per_token = (
-            sizes.lora_dropout * inputs * (sizes.product_size + 1) + sizes.use_dora * outputs * sizes.product_size
-        )
+        per_token = sizes.lora_dropout * inputs * (sizes.product_size + 1)
+        per_token += sizes.use_dora * outputs * sizes.product_size
         return cast + sizes.product_size * sizes.lora_rank * len(self.projections) * per_rank + sizes.tokens * per_token
 
     def _rows(self, name: str, width: int, share: Share) -> Box:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paddletrainer.errors import UserError
+from paddletrainer.io.hub_requests import TIMEOUT_SECONDS, refusal
 from paddletrainer.models.weights.hub_cache import MAIN, WEIGHT_FILES, CachedModel, indexed_files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -27,7 +28,6 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
 ]
-_TIMEOUT_SECONDS = 10
 
 
 def resolve(name_or_folder: str | os.PathLike[str], weights: bool = True, revision: str | None = None) -> Path:
@@ -92,7 +92,7 @@ def _listing(name: str, revision: str) -> Any:
     import huggingface_hub as hub
 
     try:
-        return hub.model_info(name, revision=None if revision == MAIN else revision, timeout=_TIMEOUT_SECONDS)
+        return hub.model_info(name, revision=None if revision == MAIN else revision, timeout=TIMEOUT_SECONDS)
     except Exception as error:  # The errors of the hub's HTTP library have no base class in common with its own.
         return error
 
@@ -117,12 +117,9 @@ def _unavailable(name: str, revision: str, error: Exception) -> UserError:
 
 
 def _cause(error: Exception, revision: str) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
     model = "model" if revision == MAIN else f"model at the revision {revision!r}"
-    if status in (401, 403, 404):
-        return (
-            f"the Hugging Face hub has no such {model}, or shows it only after `hf auth login` (HTTP status {status})"
-        )
+    if refused := refusal(error, model):
+        return refused
     if isinstance(error, OSError) and error.filename:
         return f"its download failed: {error}"
     return f"the Hugging Face hub cannot be reached ({type(error).__name__}) to download the {model}"

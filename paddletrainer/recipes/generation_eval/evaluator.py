@@ -57,12 +57,8 @@ class GenerationEvaluator:
             raise UserError(
                 "eval_with_do_generation scores text, but the model has no tokenizer.json. Set tokenizer_name_or_path."
             )
-        self._settings, self._tokenizer, self._compute_metrics, self._pairs = (
-            settings,
-            tokenizer,
-            compute_metrics,
-            pairs,
-        )
+        self._settings, self._tokenizer = settings, tokenizer
+        self._compute_metrics, self._pairs = compute_metrics, pairs
         self._built_in = _built_in_metrics(settings.generation_metrics)
         self._own = [OwnMetric(each) for each in settings.generation_metrics or () if not _is_built_in(each)]
         self._has_warned_of_cuts = False

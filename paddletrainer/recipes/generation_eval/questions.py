@@ -29,9 +29,8 @@ def questions_in(rows: Iterable[Mapping[str, np.ndarray]], pairs: bool) -> list[
 def closing_tokens(questions: list[Question], special_ids: Collection[int]) -> set[int]:
     """Return the special tokens that occur only at the end of references, such as one that ends a tool call."""
     inside = np.concatenate([question.reference[:-1] for question in questions])
-    return {int(question.reference[-1]) for question in questions}.intersection(special_ids).difference(
-        np.unique(inside)
-    )
+    last = {int(question.reference[-1]) for question in questions}
+    return last.intersection(special_ids).difference(np.unique(inside))
 
 
 def split_at_stops(questions: Iterable[Question], stop_ids: Collection[int]) -> Iterator[Question]:
