@@ -26,7 +26,7 @@ def hub_at(monkeypatch, tmp_path):
 
 @pytest.fixture
 def silent_hub(hub_at, monkeypatch):
-    monkeypatch.setattr(hub, "_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         hub_at(listener.getsockname()[1])
         yield
