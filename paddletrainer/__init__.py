@@ -15,9 +15,9 @@ _WITHOUT_PADDLE = {
     "compat.arguments": "CompressionArguments Seq2SeqTrainingArguments",
     "data.tuning.one_conversation": "encode_conversation",
     "errors": "NonFiniteError UserError",
-    "recipes.dpo.config": "DPOConfig",
-    "recipes.finetune.config": "SFTConfig",
-    "recipes.reward.config": "RewardConfig",
+    "recipes.dpo": "DPOConfig",
+    "recipes.finetune": "SFTConfig",
+    "recipes.reward": "RewardConfig",
     "state": "EvalPrediction PredictionOutput TrainerControl TrainerState TrainOutput",
     "monitoring.timers": "Timers disable_timers get_timers set_timers",
 }

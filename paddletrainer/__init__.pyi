@@ -35,11 +35,11 @@ from paddletrainer.monitoring.timers import disable_timers as disable_timers
 from paddletrainer.monitoring.timers import get_timers as get_timers
 from paddletrainer.monitoring.timers import set_timers as set_timers
 from paddletrainer.optimization.schedules import get_scheduler as get_scheduler
-from paddletrainer.recipes.dpo.config import DPOConfig as DPOConfig
+from paddletrainer.recipes.dpo import DPOConfig as DPOConfig
 from paddletrainer.recipes.dpo.trainer import DPOTrainer as DPOTrainer
-from paddletrainer.recipes.finetune.config import SFTConfig as SFTConfig
+from paddletrainer.recipes.finetune import SFTConfig as SFTConfig
 from paddletrainer.recipes.finetune.trainer import SFTTrainer as SFTTrainer
-from paddletrainer.recipes.reward.config import RewardConfig as RewardConfig
+from paddletrainer.recipes.reward import RewardConfig as RewardConfig
 from paddletrainer.recipes.reward.trainer import RewardTrainer as RewardTrainer
 from paddletrainer.state import EvalPrediction as EvalPrediction
 from paddletrainer.state import PredictionOutput as PredictionOutput

@@ -133,3 +133,10 @@ class TuningRecipe(Recipe):
 
         train = part("train", "dev_dataset", "test_", "eval_", "max_eval_")
         return {TRAIN_DATA: train, EVAL_DATA: part("dev", "train_", "max_train_", "mix_")}
+
+
+def required_tokenizer(tokenizer: Tokenizer | None, config: DecoderConfig) -> Tokenizer:
+    """Refuse a model without a tokenizer, in a recipe whose rows are always text."""
+    if tokenizer is None:
+        raise UserError(f"{config.name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
+    return tokenizer

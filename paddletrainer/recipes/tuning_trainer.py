@@ -1,4 +1,4 @@
-"""The base of `SFTTrainer` and `DPOTrainer`, which the commands and the users' scripts both run."""
+"""The base of the recipes' Trainers, such as `SFTTrainer`, which the commands and the users' scripts both run."""
 
 import os
 import signal
@@ -124,14 +124,16 @@ class TuningTrainer(Trainer):
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """Log and return the metrics of `eval_dataset`, which may be raw rows, a path, or a dict of these."""
         if eval_dataset is None and self.eval_dataset is not None and not _is_dict_of_sets(self.eval_dataset):
-            self.eval_dataset = self._ready(self.eval_dataset, "eval_dataset")
+            self.eval_dataset = self._for_evaluation(self.eval_dataset, "eval_dataset")
         elif eval_dataset is not None and not _is_dict_of_sets(eval_dataset):
-            eval_dataset = self._ready(eval_dataset, "eval_dataset")
+            eval_dataset = self._for_evaluation(eval_dataset, "eval_dataset")
         return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
     def predict(self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test") -> PredictionOutput:
         """Return the outputs, labels and metrics of rows that have answers. Raw rows are not packed."""
-        return super().predict(self._ready(test_dataset, "test_dataset", packs=False), ignore_keys, metric_key_prefix)
+        return super().predict(
+            self._for_evaluation(test_dataset, "test_dataset", packs=False), ignore_keys, metric_key_prefix
+        )
 
     def evaluation_loop(
         self,
@@ -161,7 +163,7 @@ class TuningTrainer(Trainer):
         """Return the data set, a `_tokenized_class`, that the Trainer reads for these rows."""
         return rows
 
-    def _ready(self, rows: Any, name: str, packs: bool = True) -> Any:
+    def _for_evaluation(self, rows: Any, name: str, packs: bool = True) -> Any:
         """Return the data set for an evaluation that is about to begin."""
         return self._tokenized(rows, name, packs)
 

@@ -14,8 +14,7 @@ from paddletrainer.data.loading.order import Batching
 from paddletrainer.data.loading.update_batches import UpdateBatcher
 from paddletrainer.data.tuning.rows import MappedRows
 from paddletrainer.engine import UpdateBatch
-from paddletrainer.recipes.dpo import DPO
-from paddletrainer.recipes.dpo.config import DPOConfig
+from paddletrainer.recipes.dpo import DPO, DPOConfig
 from paddletrainer.recipes.dpo.given_reference import check_same_tokens, load_reference
 from paddletrainer.recipes.dpo.losses import PreferenceLoss
 from paddletrainer.recipes.dpo.pairs import ScoredPairs, chosen_totals, pad_pairs, sample_slots
@@ -85,13 +84,14 @@ class DPOTrainer(TuningTrainer):
     def score_samples(self, rows: Any) -> np.ndarray:
         """Return the samples' log-probabilities, laid out as the rows' `reference` is. `ReferenceModel` calls it."""
         # No callback and no hook of the user's may change these, as an average of the weights would.
-        earlier = self.preprocess_logits_for_metrics, self.callback_handler.callbacks
+        handler = self.callback_handler
+        preprocess, callbacks = self.preprocess_logits_for_metrics, handler.callbacks
         self._is_scoring, self.preprocess_logits_for_metrics = True, None
-        self.callback_handler.callbacks = [each for each in earlier[1] if not _changes_evaluation(each)]
+        handler.callbacks = [each for each in callbacks if not _changes_evaluation(each)]
         try:
             output = self.evaluation_loop(self.get_test_dataloader(rows), "Prediction", prediction_loss_only=False)
         finally:
-            self._is_scoring, (self.preprocess_logits_for_metrics, self.callback_handler.callbacks) = False, earlier
+            self._is_scoring, self.preprocess_logits_for_metrics, handler.callbacks = False, preprocess, callbacks
         return np.asarray(output.predictions)
 
     def _criterion(self) -> PreferenceLoss:
@@ -100,8 +100,8 @@ class DPOTrainer(TuningTrainer):
     def _dataset(self, rows: MappedRows) -> ScoredPairs:
         return ScoredPairs(rows, not self.recipe.loss.reference_free)
 
-    def _ready(self, rows: Any, name: str, packs: bool = True) -> Any:
-        pairs = super()._ready(rows, name, packs)
+    def _for_evaluation(self, rows: Any, name: str, packs: bool = True) -> Any:
+        pairs = super()._for_evaluation(rows, name, packs)
         self.reference.score_all(self, pairs)
         self._dev_chosen_length = self._mean_chosen_length(pairs)
         return pairs

@@ -1,5 +1,6 @@
 """Supervised fine-tuning, of all weights or of LoRA adapters."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from paddletrainer.data.tokenizer import Tokenizer
@@ -8,6 +9,7 @@ from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.models import DecoderConfig
 from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
 from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
+from paddletrainer.recipes.flat_config import FlatConfig
 from paddletrainer.recipes.generation_eval.arguments import GenerationArguments
 from paddletrainer.recipes.tuning import TuningRecipe
 
@@ -69,6 +71,11 @@ def set_up(argv: list[str]) -> tuple["Trainer", PreparedRun]:
     recipe = Finetune(Finetune.parse(argv, "paddletrainer finetune"))
     trainer = recipe.set_up()
     return trainer, PreparedRun(recipe.config, recipe.tokenizer, *map(recipe.splits.get, ("train", "dev", "test")))
+
+
+@dataclass
+class SFTConfig(FlatConfig, *Finetune.arguments):  # type: ignore[misc]
+    """The `TrainingArguments` of `SFTTrainer`, with all other keys of a config file for `paddletrainer finetune`."""
 
 
 ARGUMENTS, main = Finetune.arguments, Finetune.main

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from paddletrainer.recipes.finetune import Finetune
-from paddletrainer.recipes.finetune.config import SFTConfig
+from paddletrainer.recipes.finetune import Finetune, SFTConfig
 from paddletrainer.recipes.training import add_perplexities
 from paddletrainer.recipes.tuning_trainer import TuningTrainer
 

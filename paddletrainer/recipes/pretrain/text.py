@@ -11,7 +11,7 @@ from paddletrainer.models import DecoderConfig
 from paddletrainer.recipes.arguments import LoRAArguments
 from paddletrainer.recipes.pretrain.arguments import TextArguments, TextDataArguments, TextModelArguments
 from paddletrainer.recipes.pretrain.sizing import fit, read_config
-from paddletrainer.recipes.tuning import TuningRecipe
+from paddletrainer.recipes.tuning import TuningRecipe, required_tokenizer
 
 if TYPE_CHECKING:
     from paddletrainer.models.causal_lm import CausalLM
@@ -31,8 +31,7 @@ class TextPretrain(TuningRecipe):
         return config if model.continue_training else fit(config, self.start.read_tokenizer(), model, self.row_length)
 
     def encoder(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> TextEncoder:
-        if tokenizer is None:
-            raise UserError(f"{config.name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
+        tokenizer = required_tokenizer(tokenizer, config)
         if tokenizer.eos_token_id is None:
             raise UserError("A document ends with EOS, and the tokenizer has none. Set eos_token in its config.")
         limit = self.length_limit(config)

@@ -1,47 +1,37 @@
 """Training a reward model on the pairs of DPO, whole or with LoRA adapters."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from paddletrainer.checkpoint.record import LOSS, RecordPart
-from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.reward import RewardEncoder
 from paddletrainer.errors import UserError
 from paddletrainer.models import DecoderConfig
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.dpo.arguments import PreferenceDataArguments
+from paddletrainer.recipes.dpo.pair_recipe import PairRecipe
+from paddletrainer.recipes.flat_config import FlatConfig
 from paddletrainer.recipes.reward.arguments import RewardArguments, RewardLossArguments
-from paddletrainer.recipes.tuning import TuningRecipe
 
 if TYPE_CHECKING:
     from paddletrainer.trainer import Trainer
 
 
-class Reward(TuningRecipe):
+class Reward(PairRecipe):
     name = "reward"
     arguments = (ModelArguments, LoRAArguments, PreferenceDataArguments, RewardLossArguments, RewardArguments)
-    length_setting = "max_seq_len"
-    length_factor = 2  # A row holds the prompt twice.
     metrics = ("loss", "accuracy", "margin", "rewards/chosen", "rewards/rejected")
-    has_pairs = True
+    encoder_class = RewardEncoder
 
     def __init__(self, parsed: Sequence[Any]) -> None:
         super().__init__(parsed)
-        self.data, self.loss = self.settings(PreferenceDataArguments), self.settings(RewardLossArguments)
+        self.loss = self.settings(RewardLossArguments)
         self.start.with_head = self._with_reward_head
-
-    def used_splits(self) -> list[str]:
-        return [split for split in super().used_splits() if split != "test"]  # The arguments refuse do_predict.
-
-    def encoder(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> RewardEncoder:
-        if tokenizer is None:
-            raise UserError(f"{config.name_or_path} has no tokenizer.json. Set tokenizer_name_or_path.")
-        return RewardEncoder(tokenizer, self.length_limit(config), self.data.max_prompt_len)
 
     def load_model(self) -> Any:
         model = super().load_model()
-        model.disable_dropout()
         model.config = self._with_pad_token(model.config)
         if model.lora_config and (pad_id := model.config.pad_token_id) is not None:
             notice(f"For the same scores in peft, load the base there with num_labels=1 and pad_token_id={pad_id}.")
@@ -80,3 +70,8 @@ class Reward(TuningRecipe):
                 f"The model's pad_token_id, {config.pad_token_id}, becomes the tokenizer's, {tokenizer.pad_token_id}."
             )
         return config.replace(pad_token_id=tokenizer.pad_token_id)
+
+
+@dataclass
+class RewardConfig(FlatConfig, *Reward.arguments):  # type: ignore[misc]
+    """The `TrainingArguments` of `RewardTrainer`, with all other keys of a config file for `paddletrainer reward`."""

@@ -7,8 +7,7 @@ import paddle
 
 from paddletrainer.backend.tensors import upload
 from paddletrainer.errors import UserError
-from paddletrainer.recipes.reward import Reward
-from paddletrainer.recipes.reward.config import RewardConfig
+from paddletrainer.recipes.reward import Reward, RewardConfig
 from paddletrainer.recipes.reward.loss import RewardLoss, pad_reward_pairs
 from paddletrainer.recipes.tuning_trainer import TuningTrainer
 
