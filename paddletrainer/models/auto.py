@@ -27,6 +27,15 @@ if TYPE_CHECKING:
 __all__ = ["AutoConfig", "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoTokenizer"]
 
 NameOrFolder = str | os.PathLike[str]
+# Keywords of transformers' `from_pretrained`, which would be taken for settings of the config.
+_LOADING_CURES = {
+    "device_map low_cpu_mem_usage": "The training arguments place the model, so remove it.",
+    "trust_remote_code": "Code from a model's folder is never run, so remove it.",
+    "load_in_4bit load_in_8bit": 'Pass weight_quantize_algo="nf4" or "weight_only_int8".',
+    "token use_auth_token": "Run `hf auth login`, or set HF_TOKEN.",
+    "cache_dir": "Set HF_HUB_CACHE.",
+    "local_files_only": "Set HF_HUB_OFFLINE=1.",
+}
 
 
 class AutoConfig:
@@ -65,6 +74,7 @@ class AutoModelForCausalLM:
         """
         quantization = quantization_of(weight_quantize_algo, qlora_weight_blocksize)
         origin = _locate_with(config, name_or_folder, revision)
+        _check_loading_keywords(config_overrides)
         config = (config or origin.read_config()).replace(**config_overrides).as_language_model()
         return load_pretrained(origin, config, dtype, quantization=quantization)
 
@@ -97,6 +107,7 @@ class AutoModelForSequenceClassification:
         """
         quantization = quantization_of(weight_quantize_algo, qlora_weight_blocksize)
         origin = _locate_with(config, name_or_folder, revision)
+        _check_loading_keywords(config_overrides)
         stored = origin.read_config()
         config = (config or stored).as_classifier(**config_overrides)
         if stored.classifier and stored.num_labels != config.num_labels:
@@ -119,6 +130,14 @@ class AutoTokenizer(Tokenizer):
         """Read the tokenizer of a model's folder or hub name. An adapter without a tokenizer gives its base's."""
         path = hub.resolve(folder, weights=False, revision=revision)
         return super().from_pretrained(path if has_tokenizer(path) else locate(folder, revision).base_folder())
+
+
+def _check_loading_keywords(keywords: Mapping[str, Any]) -> None:
+    cures = {name: cure for names, cure in _LOADING_CURES.items() for name in names.split()}
+    if foreign := [name for name, value in keywords.items() if name in cures and value is not None]:
+        raise UserError("\n".join(f"from_pretrained does not take {name}. {cures[name]}" for name in foreign))
+    if keywords.get("torch_dtype") is not None:
+        warn_once("torch_dtype does not choose the dtype of the parameters. Pass dtype, which is float32 unless given.")
 
 
 def _locate_with(config: DecoderConfig | None, name_or_folder: NameOrFolder, revision: str | None) -> Origin:

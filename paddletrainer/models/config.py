@@ -1,7 +1,7 @@
 """The checked settings of a model, and the spec that they describe."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import FrozenInstanceError, dataclass, field, replace
 from typing import Any
 
 from paddletrainer.errors import UserError
@@ -17,8 +17,29 @@ from paddletrainer.models.specs.rope import Rope
 TEXT_SECTION = "text_config"
 
 
+class _ExplainsFreezing(type):
+    """Each frozen dataclass gets a new `__setattr__`, so only a metaclass can give the cure for all families."""
+
+    def __setattr__(cls, name: str, method: Any) -> None:
+        def assign(config: Any, key: str, value: Any) -> None:
+            try:
+                method(config, key, value)
+            except FrozenInstanceError:
+                raise FrozenInstanceError(f"A model's config cannot be edited in place. {_cure(key, value)}") from None
+
+        super().__setattr__(name, assign if name == "__setattr__" else method)
+
+
+def _cure(key: str, value: Any) -> str:
+    if key == "use_cache":
+        return "Training keeps no cache, and generation always does, so remove that line."
+    if key.endswith("_token_id"):
+        return f"Write model.config = model.config.replace({key}={value!r})."
+    return f"Pass {key}={value!r} to from_pretrained."
+
+
 @dataclass(frozen=True, kw_only=True)
-class DecoderConfig:
+class DecoderConfig(metaclass=_ExplainsFreezing):
     """A checked `config.json`. To change a setting, use `replace`, or give it to `from_pretrained`."""
 
     model_type: str

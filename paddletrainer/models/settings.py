@@ -86,7 +86,8 @@ class SettingsReader:
                 raise self.error(key, f"That setting is not implemented.{cure}")
 
     def error(self, key: str, problem: str) -> UserError:
-        return UserError(f"{self.origin} sets {key} to {json.dumps(self.values.get(key), default=str):.80}. {problem}")
+        value = json.dumps(self.values.get(key), default=str, ensure_ascii=False)
+        return UserError(f"{self.origin} sets {key} to {value:.80}. {problem}")
 
     def _checked(self, key: str, default: Any, kind: type, bounds: Bounds) -> Any:
         if (value := self.get(key, default)) is not default:

@@ -65,6 +65,9 @@ def _read_text(stored: SettingsReader, overrides: Mapping[str, Any]) -> DecoderC
     values |= {"model_type": family.model_type, "architectures": [family.architecture]}
     settings = SettingsReader({**family.defaults, **values}, stored.origin)
     config = replace(family.read(settings), **read_shared_settings(settings), float8_block=read_float8_block(settings))
+    given = SettingsReader(overrides, "An override of the model's config")  # The file is not to blame for these.
+    given.ignore(settings.known | (overrides.keys() - settings.unread()))
+    given.refuse_the_rest()
     settings.refuse_the_rest()
     return replace(config, settings=values)
 
