@@ -13,6 +13,7 @@ from paddletrainer.errors import UserError
 
 HEADER_WITHIN_LINES = 50
 _SHOWN_COLUMNS = 12
+_SHOWN_CHARACTERS = 80
 _LONGEST_HEADER = 2**16
 _SEPARATORS = ",\t;|"
 _FENCE = "```"  # around a table that was copied from Markdown
@@ -77,10 +78,11 @@ def _find_header(top: list[str], columns: Collection[str], file: Path) -> _Heade
     ]
     header = max(candidates, key=lambda candidate: len({*candidate.names} & {*columns}), default=None)
     if header is None or not {*header.names} & {*columns}:
+        first = next(filter(None, map(str.strip, top)), "")
         raise UserError(
-            f"{file} has no header within its first {HEADER_WITHIN_LINES} lines. "
-            "Put a line above the rows that names their columns, such as: "
-            f"{', '.join(islice(columns, _SHOWN_COLUMNS))}."
+            f"{file} has no header with a known column within its first {HEADER_WITHIN_LINES} lines. It starts with "
+            f"{first[:_SHOWN_CHARACTERS]!r}. Map its columns with rename_columns, or put a line above the rows that "
+            f"names them, such as: {', '.join(islice(columns, _SHOWN_COLUMNS))}."
         )
     return header
 

@@ -110,7 +110,8 @@ class Counts:
         return split * bool(self.split_rows) + mixed * bool(self.mixed_rows) + packed * is_packed
 
     def unused(self) -> str:
-        return f". Fields that are not used: {json.dumps(self.unused_fields)[1:-1]}" if self.unused_fields else ""
+        listed = json.dumps(self.unused_fields, ensure_ascii=False)[1:-1]
+        return f". Fields that are not used: {listed}" if listed else ""
 
     def report(self, split: str) -> None:
         notice(

@@ -43,6 +43,8 @@ class PreferenceEncoder:
     def _read(self, record: Record) -> tuple[list[Conversation], Remarks]:
         row = RowReader(record)
         pair = read_pair(row)
+        if pair[0].messages == pair[1].messages:
+            row.warn("the chosen and the rejected answer are the same, so the pair teaches no preference.")
         texts = [message["content"] for message in pair[0].messages]
         with record.naming_errors():
             pair = [self._formats.of(side).prepare(side, row) for side in pair]

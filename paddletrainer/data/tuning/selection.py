@@ -76,7 +76,8 @@ class Selection:
                 f"dev_share is {self.dev_share}, which leaves none of the {len(ranks):,} rows of {self} to train on. "
                 "Equal rows count as one. Lower it, or add rows."
             )
-        counts.note(f"dev_share takes {held_out:,} of the {len(ranks):,} training rows as the dev split.")
+        if not self.is_dev:
+            counts.note(f"dev_share takes {held_out:,} of the {len(ranks):,} training rows as the dev split.")
         return last
 
 

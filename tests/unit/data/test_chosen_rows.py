@@ -40,7 +40,7 @@ def test_the_dev_share_follows_from_the_rows_alone(folder, caplog):
     train, dev = prompts(splits["train"]), prompts(splits["dev"])
     assert dev == DEV  # A resumed run relies on these, also after an upgrade.
     assert sorted(train + dev) == sorted(row["src"] for row in rows)
-    assert "dev_share takes 4 of the 40 training rows" in caplog.text
+    assert caplog.text.count("dev_share takes 4 of the 40 training rows") == 1
     assert prompts(from_memory(folder, rows[::-1], dev_share=0.1, do_eval=True, seed=7)["dev"]) == dev[::-1]
     assert prompts(from_file(folder, rows, dev_share=0.1)["train"]) == train
 

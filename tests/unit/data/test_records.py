@@ -121,7 +121,7 @@ BAD = [
     ("a.csv", table().encode("utf-16"), "does not decode as utf-8.*data_encoding"),
     ("a.json.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
     ("a.json.gz", LINES, "cannot be read"),
-    ("a.csv", "a,b\nc,d\n", "no header"),
+    ("a.csv", "问,答\nc,d\n", "no header.* starts with '问,答'.* rename_columns"),
     ("a.csv", "src,tgt\na,b\nc,d,e\n", "line 3: the row has 3 cells"),
     ("a.csv", 'src,tgt\na,b\n"c,d\ne,f\n', "line 3: the row's quotes"),
     ("a.csv", "src,tgt,TGT\na,b,c\n", "'tgt' is there twice"),
