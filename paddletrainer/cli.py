@@ -35,6 +35,14 @@ COMMANDS = {
     "report": Command("paddletrainer.report:main", "draw the curves of one run or several"),
     "schema": Command("paddletrainer.recipes.schema:main", "print the JSON Schema of a recipe's config files"),
 }
+_OTHER_TOOLS_COMMANDS = {
+    "sft": "finetune",
+    "pt": "pretrain",
+    "rm": "reward",
+    "merge": "export",
+    "chat": "generate",
+    "infer": "generate",
+}
 # What these commands print is their whole result, so they end when it cannot be written.
 _PRINTING_COMMANDS = ("generate", "check", "schema")
 
@@ -48,7 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
 
     def dispatch(words: list[str]) -> int | None:
-        name = _parser().parse_args(words[:1] or ["--help"]).command
+        parser = _parser()
+        if words and words[0] not in COMMANDS and not words[0].startswith("-"):
+            parser.error(f"{words[0]!r} is not a command.{_command_hint(words[0])}")
+        name = parser.parse_args(words[:1] or ["--help"]).command
         return pkgutil.resolve_name(COMMANDS[name].target)(words[1:])
 
     return run(dispatch, words, prints_result=bool(words) and words[0] in _PRINTING_COMMANDS)
@@ -76,6 +87,15 @@ def run(command: Callable[[list[str]], int | None], argv: list[str], prints_resu
             print(f"error: {error}", file=sys.stderr)
             return 1
     return 128 + interruption.number if interruption.number else status
+
+
+def _command_hint(word: str) -> str:
+    from paddletrainer.arguments.misspellings import suggestion
+
+    if word.lower().endswith((".json", ".yaml", ".yml")):
+        return f" Put one before the config, as in: paddletrainer finetune {word}"
+    meant = _OTHER_TOOLS_COMMANDS.get(word.lower(), word)
+    return suggestion(meant, COMMANDS) or f" The commands are: {', '.join(COMMANDS)}."
 
 
 def _warn_unless_closed(error: Exception) -> None:

@@ -14,7 +14,14 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     ("argv", "status", "text"),
-    [(["--version"], 0, paddletrainer.__version__), ([], 0, "finetune"), (["finetuen"], 2, "invalid choice")],
+    [
+        (["--version"], 0, paddletrainer.__version__),
+        ([], 0, "finetune"),
+        (["finetuen"], 2, "Did you mean finetune?"),
+        (["sft"], 2, "Did you mean finetune?"),
+        (["job.yaml"], 2, "paddletrainer finetune job.yaml"),
+        (["serve"], 2, "The commands are: finetune, "),
+    ],
 )
 def test_the_command_describes_itself(capsys, argv, status, text):
     with pytest.raises(SystemExit) as exit_:
