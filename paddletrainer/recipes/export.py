@@ -54,7 +54,8 @@ def main(argv: list[str]) -> None:
                 _write_tokenizer(source, staged)
     except OSError as error:
         raise UserError(f"Exporting to {options.out} failed: {error}. Nothing was written.") from None
-    print(f"{options.out}: the {'adapter, without its base,' if is_lone else 'whole model'} of {source}")
+    whole = "whole model, with the merged adapter" if is_adapter else "whole model"
+    print(f"{options.out}: the {'adapter, without its base,' if is_lone else whole} of {source}")
 
 
 def _options(argv: list[str]) -> argparse.Namespace:

@@ -1,6 +1,7 @@
 """What `output_dir` holds already: which checkpoint a run resumes, and whether the run may write there."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from paddletrainer.checkpoint import folders, names, paddlenlp_files
 from paddletrainer.checkpoint.manifest import is_checkpoint
 from paddletrainer.checkpoint.restarting import resume_own_run
+from paddletrainer.errors import UserError
+from paddletrainer.io.json_file import read_json
 from paddletrainer.models.lora.adapter_files import is_adapter
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import RecipeArguments
@@ -17,6 +20,11 @@ _MODEL_FILES = ("model.safetensors*", "model-*-of-*.safetensors", "model_state*"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "lora_config.json")
 # A command that changes one of these asks for another run. The model and the data are compared by the run's record.
 _SAME_RUN = ("max_steps", "num_train_epochs", "learning_rate", "seed", "resume_from_checkpoint", "do_eval")
+# A resume says which of these have changed.
+_SHAPE_UPDATES = (
+    *("max_steps", "num_train_epochs", "seed", "optim", "weight_decay", "max_grad_norm"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio"),
+)
 
 
 class RunFolder:
@@ -49,8 +57,19 @@ class RunFolder:
         """Return the Trainer's `resume_from_checkpoint`, and tell the user if they have not asked for it."""
         if self.resumes_newest and not self.args.resume_from_checkpoint:
             notice(f"Going on from the last checkpoint in {self.path}. To start afresh, set overwrite_output_dir.")
+        if self.continues_run and (changes := self.changed_settings()):
+            notice(f"The run's settings have changed, which affects only the updates still to come: {changes}.")
         # With True in place of a folder, the Trainer may skip a checkpoint that turns out to be damaged.
         return self.resumes_newest or self.args.resume_from_checkpoint
+
+    def changed_settings(self) -> str:
+        """Describe how the settings of the updates differ from those of `checkpoint`. It is empty if they do not."""
+        before, now = {}, self.args.to_dict()
+        if self.checkpoint:
+            with suppress(UserError):  # The Trainer reports a damaged checkpoint.
+                before = read_json(self.checkpoint / names.ARGUMENTS)
+        changed = (name for name in _SHAPE_UPDATES if before.get(name, now[name]) != now[name])
+        return "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in changed)
 
     @property
     def continues_run(self) -> bool:

@@ -5,20 +5,14 @@ is meant to train again. So only a run that this very process has finished is re
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from paddletrainer.checkpoint import folders, names
+from paddletrainer.checkpoint import folders
 from paddletrainer.errors import UserError
-from paddletrainer.io.json_file import read_json
 from paddletrainer.recipes.output import RunFolder
 
-# A script that changes one of these was edited, and not restarted. The run's record compares the model and the data.
-_SAME_RUN = (
-    *("max_steps", "num_train_epochs", "seed", "optim", "weight_decay"),
-    *("learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio"),
-)
 _finished_here: set[Path] = set()
 
 
@@ -37,15 +31,10 @@ def overwriting_decided(args: Any, resume_from_checkpoint: Any = None) -> Iterat
 
 def resume_point(args: Any) -> str | bool | None:
     """Return what `train()` resumes from if it is given nothing."""
-    output, changes = RunFolder(args), []
-    if output.checkpoint and not args.resume_from_checkpoint:
-        with suppress(UserError):  # The Trainer reports a damaged checkpoint.
-            before, now = read_json(output.checkpoint / names.ARGUMENTS), args.to_dict()
-            changed = [name for name in _SAME_RUN if before.get(name, now[name]) != now[name]]
-            changes = [f"{name} was {before[name]} and is now {now[name]}" for name in changed]
-    if changes:
+    output = RunFolder(args)
+    if not args.resume_from_checkpoint and (changes := output.changed_settings()):  # It was edited, not restarted.
         raise UserError(
-            f"{output.checkpoint} belongs to a run with other settings: {'; '.join(changes)}. To start a new run, set "
+            f"{output.checkpoint} belongs to a run with other settings: {changes}. To start a new run, set "
             "overwrite_output_dir or name another output_dir. To go on with the change, set resume_from_checkpoint."
         )
     return output.resume_point()

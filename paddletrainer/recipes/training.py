@@ -34,9 +34,9 @@ def add_perplexities(logs: dict[str, Any], model: Any) -> None:
 class LanguageModelTrainer(Trainer):
     """Logs the perplexity beside each loss."""
 
-    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
+    def log(self, logs: dict[str, Any], start_time: float | None = None, **kwargs: Any) -> None:
         add_perplexities(logs, self.model)
-        super().log(logs, **kwargs)
+        super().log(logs, start_time, **kwargs)
 
 
 @stops_safely
@@ -65,6 +65,7 @@ def run_trainer(trainer: Trainer, test_dataset: Any = None, output: RunFolder | 
             if trainer.is_world_process_zero():
                 for file in output.other_kind_files(saves_adapter=trainer.model.lora_config is not None):
                     file.unlink()
+            _announce_saved(trainer)
         metrics |= _recorded(trainer, "train", trained.metrics)
     elif args.resume_from_checkpoint:
         trainer.loop_internals.load_from_checkpoint(args.resume_from_checkpoint)
@@ -73,6 +74,14 @@ def run_trainer(trainer: Trainer, test_dataset: Any = None, output: RunFolder | 
     if args.do_predict:
         metrics |= _recorded(trainer, "test", trainer.evaluate(test_dataset, metric_key_prefix="test"))
     return metrics
+
+
+def _announce_saved(trainer: Trainer) -> None:
+    args, state = trainer.args, trainer.state
+    if args.load_best_model_at_end and state.best_model_checkpoint:
+        best = Path(state.best_model_checkpoint).name
+        notice(f"The best checkpoint is {best}, where {args.metric_for_best_model} is {state.best_metric:g}.")
+    notice(f"The {'adapter' if trainer.model.lora_config else 'model'} is saved in {args.output_dir}.")
 
 
 def _results_if_finished(trainer: Trainer, trained: dict[str, Any]) -> dict[str, Any] | None:

@@ -70,11 +70,11 @@ class TuningTrainer(Trainer):
             model,
             self._criterion(),
             recipe.args,
-            CheckedCollator(data_collator) if data_collator else self._collate,
+            data_collator or self._collate,
             train,
             dev,
             recipe.tokenizer,
-            None if recipe.generation else compute_metrics,  # It then scores the answers, and no logits are gathered.
+            compute_metrics,
             callbacks,
             optimizers,
             preprocess_logits_for_metrics,
@@ -92,6 +92,20 @@ class TuningTrainer(Trainer):
     @processing_class.setter
     def processing_class(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+
+    @property
+    def compute_metrics(self) -> Any:
+        """The function that scores logits. Under `eval_with_do_generation` there is none: yours scores the answers."""
+        return self._logit_metrics
+
+    @compute_metrics.setter
+    def compute_metrics(self, function: Any) -> None:
+        self._logit_metrics = None if self.recipe.generation else function
+        if self.recipe.generation:
+            self.recipe.generation.compute_metrics = function
+
+    def _collator_in_use(self) -> Callable[[Any], Any]:
+        return self._collate if self.data_collator is self._collate else CheckedCollator(self.data_collator)
 
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None

@@ -56,7 +56,9 @@ class DPOTrainer(TuningTrainer):
         elif self._is_scripted and not self.recipe.loss.reference_free:
             self.reference.keep_weights(self)
 
-    def compute_loss(self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False) -> Any:
+    def compute_loss(
+        self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False, num_items_in_batch: None = None
+    ) -> Any:
         scores = _scores(model, inputs)
         log_probs, lengths = scores[:2]
         with paddle.amp.auto_cast(enable=False):

@@ -7,6 +7,7 @@ from paddletrainer.data.tokenizer import Tokenizer
 from paddletrainer.data.tuning.rows import MappedRows
 from paddletrainer.data.tuning.supervised import SupervisedEncoder
 from paddletrainer.models import DecoderConfig
+from paddletrainer.monitoring.messages import warn_once
 from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
 from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
 from paddletrainer.recipes.flat_config import FlatConfig
@@ -33,6 +34,11 @@ class Finetune(TuningRecipe):
 
     def encoder(self, config: DecoderConfig, tokenizer: Tokenizer | None) -> SupervisedEncoder:
         data, limit = self.settings(FinetuneDataArguments), self.length_limit(config)
+        if (asked := self.args.max_seq_length) not in (FinetuneArguments.max_seq_length, data.max_length):
+            warn_once(
+                f"max_seq_length is {asked}, but it does not limit the rows of fine-tuning. "
+                f"Set max_length, which is {data.max_length}."
+            )
         return SupervisedEncoder(
             tokenizer,
             config.vocab_size,

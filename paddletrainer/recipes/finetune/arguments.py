@@ -85,7 +85,7 @@ class UnbuiltArguments(Settings):
     add_bias: bool = _part_of("reft", False)
     dropout: float = _part_of("reft", 0.0)
     neftune: bool = refused(False, "Adds noise to the embeddings.")
-    neftune_noise_alpha: float = _part_of("neftune", 5.0)
+    neftune_noise_alpha: float | None = _part_of("neftune", None)  # In TRL any value turns it on, so each is reported.
     use_ssa: bool = refused(False, "LongLoRA's shifted sparse attention.")
     ssa_group_size_ratio: float = _part_of("use_ssa", 0.25)
     use_pose_convert: bool = refused(False, "Leaves gaps in the position ids (PoSE).")

@@ -16,6 +16,6 @@ class SFTTrainer(TuningTrainer):
 
     recipe_class, config_class = Finetune, SFTConfig
 
-    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
+    def log(self, logs: dict[str, Any], start_time: float | None = None, **kwargs: Any) -> None:
         add_perplexities(logs, self.model)
-        super().log(logs, **kwargs)
+        super().log(logs, start_time, **kwargs)

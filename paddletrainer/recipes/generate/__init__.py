@@ -58,6 +58,8 @@ def _parse(argv: list[str]) -> tuple[GenerateArguments, DecodingArguments, list[
     parser = PdArgumentParser((GenerateArguments, DecodingArguments), prog="paddletrainer generate")
     parser.add_argument("--prompt", nargs="+", action="extend", default=[], metavar="TEXT", help="one or more prompts")
     if argv and not argv[0].startswith("-") and not argv[0].endswith((".json", ".yaml", ".yml")):
+        if argv[1:] and not argv[1].startswith("-"):
+            raise UserError("Only the model stands without a flag. Give a prompt as --prompt TEXT.")
         argv = ["--model_name_or_path", *argv]
     args, decoding, typed = parser.parse_command(argv)
     if bool(typed.prompt) == bool(args.input_file):

@@ -57,8 +57,8 @@ class GenerationEvaluator:
             raise UserError(
                 "eval_with_do_generation scores text, but the model has no tokenizer.json. Set tokenizer_name_or_path."
             )
-        self._settings, self._tokenizer = settings, tokenizer
-        self._compute_metrics, self._pairs = compute_metrics, pairs
+        self._settings, self._tokenizer, self._pairs = settings, tokenizer, pairs
+        self.compute_metrics = compute_metrics
         self._built_in = _built_in_metrics(settings.generation_metrics)
         self._own = [OwnMetric(each) for each in settings.generation_metrics or () if not _is_built_in(each)]
         self._has_warned_of_cuts = False
@@ -66,7 +66,7 @@ class GenerationEvaluator:
     @property
     def metric_names(self) -> tuple[str, ...] | None:
         """The metrics that an evaluation adds, or None if a function of the user's own may add any."""
-        if self._own or self._compute_metrics:
+        if self._own or self.compute_metrics:
             return None
         return *(name for metric in self._built_in for name in metric.names), CUT_ANSWERS
 
@@ -131,7 +131,7 @@ class GenerationEvaluator:
         texts = self._decoded(answers), self._decoded(references)
         yield from (metric(*texts) for metric in self._built_in)
         yield from (metric(*texts, self._decoded(prompts)) for metric in self._own)
-        if function := self._compute_metrics:
+        if function := self.compute_metrics:
             yield as_scores(function(EvalPrediction(_padded(answers), _padded(references))), name_of(function))
         yield {CUT_ANSWERS: sum(cuts) / len(cuts)}
 

@@ -24,7 +24,9 @@ class RewardTrainer(TuningTrainer):
     recipe_class, config_class = Reward, RewardConfig
     _collate = staticmethod(pad_reward_pairs)
 
-    def compute_loss(self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False) -> Any:
+    def compute_loss(
+        self, model: paddle.nn.Layer, inputs: Any, return_outputs: bool = False, num_items_in_batch: None = None
+    ) -> Any:
         if "margins" not in inputs:
             raise UserError("The batch has no margins. Let your data_collator add them, with one number for each pair.")
         scores = model(**{name: inputs[name] for name in _MODEL_INPUTS}, per_sample=True)

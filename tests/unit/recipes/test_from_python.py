@@ -186,15 +186,77 @@ def test_generated_answers_reach_compute_metrics(build):
     generating = {"eval_with_do_generation": True, "generation_metrics": "exact_match", "max_new_tokens": 2}
     trainer = build("finetune", train_dataset=None, compute_metrics=references, **generating)
     assert trainer.evaluate(ROWS[:2])["eval_right"] == 1
+    trainer.compute_metrics = lambda outputs: {"later": references(outputs)["right"]}
+    metrics = trainer.evaluate(ROWS[:2])
+    assert metrics["eval_later"] == 1
+    assert "eval_right" not in metrics
 
 
-def test_a_subclass_changes_the_loss(build):
-    class Doubled(SFTTrainer):
+@pytest.mark.parametrize("recipe", KINDS)
+def test_a_subclass_written_for_trl_changes_the_loss_and_the_logs(recipe, build):
+    class Doubled(KINDS[recipe][0]):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            return 2 * super().compute_loss(model, inputs)
+            return 2 * super().compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
 
-    doubled, plain = (losses(build("finetune", trainer=kind, max_steps=1)) for kind in (Doubled, SFTTrainer))
-    assert doubled[0] == pytest.approx(2 * plain[0])
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            return super().training_step(model, inputs, num_items_in_batch=num_items_in_batch)
+
+        def log(self, logs, start_time=None):
+            super().log(logs | {"own": 1}, start_time)
+
+    doubled = build(recipe, trainer=Doubled, max_steps=1)
+    assert losses(doubled)[0] == pytest.approx(2 * losses(build(recipe, max_steps=1))[0])
+    assert all(log["own"] for log in doubled.state.log_history)
+
+
+@pytest.mark.parametrize(
+    ("key", "cure"),
+    [
+        ("assistant_only_loss", "Only replies are trained"),
+        ("push_to_hub", "Nothing is uploaded"),
+        ("precompute_ref_log_probs", "always scores the pairs first"),
+    ],
+)
+def test_a_key_of_trl_gets_its_cure(key, cure):
+    with pytest.raises(TypeError, match=cure):
+        DPOConfig(**{key: True})
+
+
+def test_what_would_go_unnoticed_is_said(build, capsys):
+    build("finetune", max_seq_length=64, neftune_noise_alpha=5, train_dataset=[ROWS[0] | {"编号": 1}])
+    build("dpo", train_dataset=[{"prompt": "a", "chosen": "b", "rejected": "b"}])
+    printed = "".join(capsys.readouterr())
+    assert "max_seq_length is 64, but it does not limit the rows of fine-tuning. Set max_length" in printed
+    assert "neftune_noise_alpha" in printed
+    assert 'not used: "编号"' in printed
+    assert "In 1 of 1 rows, the chosen and the rejected answer are the same" in printed
+
+
+def test_the_habits_of_transformers_with_a_model_get_their_cures(folder, capsys):
+    with pytest.raises(UserError, match=r"does not take device_map. The training arguments place"):
+        AutoModelForCausalLM.from_pretrained(folder / "model", device_map="auto")
+    with pytest.raises(UserError, match=r"An override of the model's config sets hiden_size.* mean hidden_size"):
+        AutoModelForCausalLM.from_pretrained(folder / "model", hiden_size=8)
+    model = AutoModelForCausalLM.from_pretrained(folder / "model", torch_dtype="bfloat16")
+    assert "torch_dtype does not choose the dtype" in "".join(capsys.readouterr())
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 8)
+    of_own_class = AutoConfig.for_model("phi3", num_hidden_layers=1, num_attention_heads=2, **sizes)
+    for config in model.config, of_own_class:
+        with pytest.raises(AttributeError, match=r"model.config = model.config.replace\(pad_token_id=1\)"):
+            config.pad_token_id = 1
+        with pytest.raises(AttributeError, match="remove that line"):
+            config.use_cache = False
+
+
+def test_a_command_names_its_changed_settings_its_best_checkpoint_and_its_result(folder, tmp_path, capsys):
+    best = {"do_eval": True, "eval_steps": 1, "load_best_model_at_end": True, "max_steps": 1}
+    best |= {"save_strategy": "steps", "save_steps": 1}
+    run("finetune", folder, output=tmp_path, learning_rate=0.01, **best)
+    printed = "".join(capsys.readouterr())
+    assert "The best checkpoint is checkpoint-1, where loss is " in printed
+    assert f"The model is saved in {tmp_path}." in printed
+    run("finetune", folder, output=tmp_path, learning_rate=0.02, **best)
+    assert "still to come: learning_rate was 0.01 and is now 0.02." in "".join(capsys.readouterr())
 
 
 def test_a_collator_of_another_library_is_refused_where_it_would_teach_something_else(build):
@@ -210,6 +272,10 @@ def test_a_collator_of_another_library_is_refused_where_it_would_teach_something
         build("finetune", data_collator=without_positions, zero_padding=True).train()
     with pytest.raises(UserError, match="learn to repeat its input"):
         build("finetune", data_collator=unshifted).train()
+    trainer = build("finetune")
+    trainer.data_collator = unshifted
+    with pytest.raises(UserError, match="learn to repeat its input"):
+        trainer.train()
 
 
 @pytest.mark.parametrize("adapted", [pytest.param(False, marks=pytest.mark.sweep), True])
