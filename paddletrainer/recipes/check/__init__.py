@@ -24,6 +24,8 @@ _MOST_PROCESSES = 1 << 17
 def main(argv: list[str]) -> int:
     """Print the plan and all its problems. The status is 1 if there is any."""
     parser = _parser()
+    if argv and argv[0].lower().endswith((".json", ".yaml", ".yml")):
+        parser.error(f"Name the recipe before the config, as in: paddletrainer check finetune {argv[0]}")
     options, rest = parser.parse_known_args(argv)
     if options.nnodes and options.nproc % options.nnodes:
         parser.error(

@@ -11,6 +11,8 @@ from paddletrainer.recipes.arguments import REVISION_HELP
 from paddletrainer.recipes.train.keys import all_argument_classes
 from paddletrainer.recipes.train.unused import MERGES_INTO_ORIGINAL
 
+_MOST_LISTED = 10
+
 
 @dataclass
 class ExportArguments(Settings):
@@ -30,6 +32,9 @@ def read_export_config(argv: Sequence[str]) -> ExportArguments:
     names = {name for group in all_argument_classes() for name in describe(group)} - describe(ExportArguments).keys()
     for_training = make_dataclass("ForTraining", [(name, Any, None) for name in sorted(names)])
     export, rest = PdArgumentParser((ExportArguments, for_training), prog="paddletrainer export").parse_command(argv)
-    if unused := [name for name, value in vars(rest).items() if value is not None]:
+    unused = [name for name, value in vars(rest).items() if value is not None]
+    if len(unused) > _MOST_LISTED:
+        notice(f"Only output_dir, the base and dtype affect an export, and not the {len(unused)} settings of training.")
+    elif unused:
         notice(f"These settings have no effect on an export: {', '.join(unused)}.")
     return export
