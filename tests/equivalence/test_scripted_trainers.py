@@ -6,7 +6,7 @@ import pytest
 from paddletrainer import DPOConfig, DPOTrainer, Trainer
 from paddletrainer.models import AutoConfig, AutoModelForCausalLM
 from paddletrainer.models.lora import attach
-from paddletrainer.recipes.live_weights import adapter_weights, current_fingerprint
+from paddletrainer.recipes.scripting.live_weights import adapter_weights, current_fingerprint
 from tests.equivalence.layouts import arguments, logged, parse, run_on, sweep
 from tests.tuning_runs import PAIRS, REFERENCE, workspace
 

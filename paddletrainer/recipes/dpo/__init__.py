@@ -8,8 +8,8 @@ from paddletrainer.checkpoint.record import LOSS, RecordPart
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.dpo.arguments import DPOArguments, PreferenceDataArguments, PreferenceLossArguments
 from paddletrainer.recipes.dpo.pair_recipe import PairRecipe
-from paddletrainer.recipes.flat_config import FlatConfig
 from paddletrainer.recipes.generation_eval.arguments import GenerationArguments
+from paddletrainer.recipes.scripting.flat_config import FlatConfig
 
 if TYPE_CHECKING:
     from paddletrainer.models.causal_lm import CausalLM

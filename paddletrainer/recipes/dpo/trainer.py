@@ -19,9 +19,9 @@ from paddletrainer.recipes.dpo.given_reference import check_same_tokens, load_re
 from paddletrainer.recipes.dpo.losses import PreferenceLoss
 from paddletrainer.recipes.dpo.pairs import ScoredPairs, chosen_totals, pad_pairs, sample_slots
 from paddletrainer.recipes.dpo.reference import ReferenceModel
-from paddletrainer.recipes.flat_config import as_config
-from paddletrainer.recipes.live_weights import current_fingerprint
-from paddletrainer.recipes.tuning_trainer import TuningTrainer
+from paddletrainer.recipes.scripting.flat_config import as_config
+from paddletrainer.recipes.scripting.live_weights import current_fingerprint
+from paddletrainer.recipes.scripting.tuning_trainer import TuningTrainer
 
 _MODEL_INPUTS = ("input_ids", "position_ids", "attention_mask", "labels")
 

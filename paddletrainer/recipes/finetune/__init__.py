@@ -10,8 +10,8 @@ from paddletrainer.models import DecoderConfig
 from paddletrainer.monitoring.messages import warn_once
 from paddletrainer.recipes.arguments import LoRAArguments, TrainedModelArguments
 from paddletrainer.recipes.finetune.arguments import FinetuneArguments, FinetuneDataArguments, UnbuiltArguments
-from paddletrainer.recipes.flat_config import FlatConfig
 from paddletrainer.recipes.generation_eval.arguments import GenerationArguments
+from paddletrainer.recipes.scripting.flat_config import FlatConfig
 from paddletrainer.recipes.tuning import TuningRecipe
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from paddletrainer.recipes.finetune import Finetune, SFTConfig
+from paddletrainer.recipes.scripting.tuning_trainer import TuningTrainer
 from paddletrainer.recipes.training import add_perplexities
-from paddletrainer.recipes.tuning_trainer import TuningTrainer
 
 
 class SFTTrainer(TuningTrainer):

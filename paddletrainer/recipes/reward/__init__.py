@@ -12,8 +12,8 @@ from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments
 from paddletrainer.recipes.dpo.arguments import PreferenceDataArguments
 from paddletrainer.recipes.dpo.pair_recipe import PairRecipe
-from paddletrainer.recipes.flat_config import FlatConfig
 from paddletrainer.recipes.reward.arguments import RewardArguments, RewardLossArguments
+from paddletrainer.recipes.scripting.flat_config import FlatConfig
 
 if TYPE_CHECKING:
     from paddletrainer.trainer import Trainer

@@ -9,7 +9,7 @@ from paddletrainer.backend.tensors import upload
 from paddletrainer.errors import UserError
 from paddletrainer.recipes.reward import Reward, RewardConfig
 from paddletrainer.recipes.reward.loss import RewardLoss, pad_reward_pairs
-from paddletrainer.recipes.tuning_trainer import TuningTrainer
+from paddletrainer.recipes.scripting.tuning_trainer import TuningTrainer
 
 _MODEL_INPUTS = ("input_ids", "position_ids", "attention_mask")
 

@@ -32,7 +32,7 @@ from paddletrainer.models import (
     LoRAConfig,
     lora,
 )
-from paddletrainer.recipes import script_folder
+from paddletrainer.recipes.scripting import script_folder
 from tests.toy_text import TEMPLATE, chat, toy_tokenizer
 from tests.tuning_runs import PAIRS, REFERENCE, ROWS, history, results, run, workspace
 

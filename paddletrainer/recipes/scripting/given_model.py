@@ -17,7 +17,7 @@ from paddletrainer.models.lora.stored_adapter import Adapter
 from paddletrainer.models.weights import shapes
 from paddletrainer.models.weights.fingerprint import fingerprint
 from paddletrainer.monitoring.messages import warn_once
-from paddletrainer.recipes.live_weights import adapter_weights, sampled_weights
+from paddletrainer.recipes.scripting.live_weights import adapter_weights, sampled_weights
 from paddletrainer.recipes.starting_model import StartingModel
 
 # The models whose weights are no longer those of their folder.

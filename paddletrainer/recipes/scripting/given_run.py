@@ -11,9 +11,9 @@ from paddletrainer.models import LoRAConfig
 from paddletrainer.models.decoder_model import DecoderModel
 from paddletrainer.monitoring.messages import notice
 from paddletrainer.recipes.arguments import LoRAArguments, ModelArguments, RowArguments
-from paddletrainer.recipes.flat_config import as_groups
-from paddletrainer.recipes.given_model import GivenModel, GivenTokenizer, as_tokenizer
-from paddletrainer.recipes.script_folder import overwriting_decided
+from paddletrainer.recipes.scripting.flat_config import as_groups
+from paddletrainer.recipes.scripting.given_model import GivenModel, GivenTokenizer, as_tokenizer
+from paddletrainer.recipes.scripting.script_folder import overwriting_decided
 from paddletrainer.recipes.tuning import TuningRecipe
 
 # The parameters that the Trainers of TRL and PaddleNLP have, and ours do not.

@@ -10,10 +10,10 @@ import paddle
 from paddletrainer.data.tuning.rows import MappedRows, pad_rows
 from paddletrainer.errors import UserError
 from paddletrainer.monitoring.messages import warn_once
-from paddletrainer.recipes.flat_config import FlatConfig, as_config
-from paddletrainer.recipes.given_collator import CheckedCollator
-from paddletrainer.recipes.given_run import build_recipe, either, load_for_script, refuse_keywords
-from paddletrainer.recipes.script_folder import noting_the_end, overwriting_decided, resume_point
+from paddletrainer.recipes.scripting.flat_config import FlatConfig, as_config
+from paddletrainer.recipes.scripting.given_collator import CheckedCollator
+from paddletrainer.recipes.scripting.given_run import build_recipe, either, load_for_script, refuse_keywords
+from paddletrainer.recipes.scripting.script_folder import noting_the_end, overwriting_decided, resume_point
 from paddletrainer.recipes.tuning import TuningRecipe
 from paddletrainer.state import EvalLoopOutput, PredictionOutput, TrainOutput
 from paddletrainer.trainer import Trainer
