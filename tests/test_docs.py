@@ -96,7 +96,7 @@ def test_check_prints_what_its_page_shows(tmp_path, monkeypatch, capsys):
     Path("llm").symlink_to(ROOT / "llm")
     Path("input.txt").write_text("To be, or not to be.\n" * 20_000)
     assert cli.main(commands("pretraining.md", "preprocess")[0]) == 0
-    assert cli.main(*commands("check.md", "check")) == 0
+    assert cli.main(*commands("check.md", "check pretrain")) == 0
     shown = re.search(r"^model .*?^No problems found.$", PAGES["check.md"], re.DOTALL | re.MULTILINE)[0]
     printed = capsys.readouterr().out
     assert [line for line in shown.splitlines() if line.removesuffix("...").strip() not in printed] == []
