@@ -36,7 +36,7 @@ class LanguageModelTrainer(Trainer):
 
     def log(self, logs: dict[str, Any], start_time: float | None = None, **kwargs: Any) -> None:
         add_perplexities(logs, self.model)
-        super().log(logs, start_time, **kwargs)
+        super().log(logs, **kwargs)
 
 
 @stops_safely

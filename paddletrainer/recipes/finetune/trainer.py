@@ -18,4 +18,4 @@ class SFTTrainer(TuningTrainer):
 
     def log(self, logs: dict[str, Any], start_time: float | None = None, **kwargs: Any) -> None:
         add_perplexities(logs, self.model)
-        super().log(logs, start_time, **kwargs)
+        super().log(logs, **kwargs)
