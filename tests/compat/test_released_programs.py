@@ -1,5 +1,6 @@
 """Programs that were written against an earlier release, in ways that the file of the surface does not hold."""
 
+import importlib
 import inspect
 import pickle
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import paddletrainer
+from paddletrainer import PdArgumentParser
 from paddletrainer.models import AutoConfig
 from paddletrainer.recipes import finetune
 from tests.tuning_runs import REFERENCE, command, workspace
@@ -31,3 +33,11 @@ def test_a_script_sets_fine_tuning_up_and_runs_it_itself(tmp_path):
     before = trainer.evaluate()["eval_loss"]
     assert run_trainer(trainer, prepared.test)["eval_loss"] != pytest.approx(before)
     assert (tmp_path / "out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("name", "groups"), [("finetune", 5), ("dpo", 5), ("pretrain", 3)])
+def test_a_script_unpacks_as_many_groups_of_settings_as_before(name, groups, tmp_path):
+    own = {"finetune": "--dataset_name_or_path rows --top_k 1", "dpo": "", "pretrain": "--input_dir rows --max_steps 1"}
+    words = ["--model_name_or_path", "model", "--output_dir", str(tmp_path), "--do_train", *own[name].split()]
+    parsed = PdArgumentParser(importlib.import_module(f"paddletrainer.recipes.{name}").ARGUMENTS).parse_command(words)
+    assert len(parsed) == groups and parsed[0].model_name_or_path == "model" and parsed[-1].do_train

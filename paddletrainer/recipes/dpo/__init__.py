@@ -54,4 +54,6 @@ class DPOConfig(FlatConfig, *DPO.arguments):  # type: ignore[misc]
     """The `TrainingArguments` of `DPOTrainer`, with all other keys of a config file for `paddletrainer dpo`."""
 
 
-ARGUMENTS, main = DPO.arguments, DPO.main
+# Scripts unpack these five.
+ARGUMENTS = (ModelArguments, LoRAArguments, PreferenceDataArguments, PreferenceLossArguments, DPOArguments)
+main = DPO.main

@@ -84,4 +84,11 @@ class SFTConfig(FlatConfig, *Finetune.arguments):  # type: ignore[misc]
     """The `TrainingArguments` of `SFTTrainer`, with all other keys of a config file for `paddletrainer finetune`."""
 
 
-ARGUMENTS, main = Finetune.arguments, Finetune.main
+@dataclass
+class _OtherArguments(GenerationArguments, UnbuiltArguments):
+    """Other options of PaddleNLP's script."""
+
+
+# Scripts unpack these five.
+ARGUMENTS = (TrainedModelArguments, LoRAArguments, FinetuneDataArguments, _OtherArguments, FinetuneArguments)
+main = Finetune.main
