@@ -129,6 +129,8 @@ def _examine_tuning(job: Job, recipe: TuningRecipe, missing: Collection[str]) ->
     for split in recipe.used_splits():
         with job.attempt():
             _add_survey(job, split, survey(recipe.source(split, recipe.encoder(config, tokenizer), config)))
+    if job.config and job.args.do_train and job.rows_per_epoch is None:
+        job.warnings.append(f"Memory is counted for rows of {job.length:,} tokens, the limit, since no rows were read.")
 
 
 def _check_run(job: Job, recipe: Recipe) -> None:

@@ -62,8 +62,10 @@ class _RemedySearch:
         yield "offloaded inputs", self._if_new({"offload_recompute_inputs": True})
         yield "8-bit AdamW", self._if_new({"optim": "adamw_8bit"}) if args.optim.value != "muon" else []
         yield "more devices", [{"nproc": count} for count in self._larger_clusters()]
-        yield "LoRA", [{"lora": True}] if self.recipe.offers_lora and not job.lora_rank else []
-        yield "quantized weights", [self._quantizing()] if self.recipe.offers_lora and not job.quantization else []
+        # An adapter on random weights would learn little, so it is no remedy for pretraining from scratch.
+        may_adapt = self.recipe.offers_lora and (self.recipe.start.loads_weights or job.lora_rank)
+        yield "LoRA", [{"lora": True}] if may_adapt and not job.lora_rank else []
+        yield "quantized weights", [self._quantizing()] if may_adapt and not job.quantization else []
         lengths = reversed(_powers_of_two(SHORTEST_ROW, (job.length - 1) // self.recipe.length_factor))
         yield "shorter rows", [{self.recipe.length_setting: length} for length in lengths]
 

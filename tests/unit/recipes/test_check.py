@@ -165,6 +165,11 @@ def test_text_is_measured_roughly_only_where_there_is_nothing_but_a_config(check
     assert "400 tokens (280 trained)" in exact["data"][0] and not exact["warnings"]
 
 
+def test_the_length_that_is_assumed_without_rows_is_named(check, tmp_path):
+    found = check("finetune", train_dataset_path=tmp_path / "missing.json", max_length=1234)
+    assert found["problems"] and any("rows of 1,234 tokens" in warning for warning in found["warnings"])
+
+
 def test_a_large_set_is_read_whole_but_tokenized_in_part(check, tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "TOKENIZED_AT_MOST", 100)
     found = check("finetune")
