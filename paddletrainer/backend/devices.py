@@ -90,6 +90,16 @@ def memory_figures() -> dict[str, tuple[int, int]]:
     }
 
 
+def empty_cache() -> None:
+    """Give the device's unused memory back to its driver."""
+    if has_own_memory():
+        load_paddle().device.empty_cache()
+
+
+def is_cuda_build() -> bool:
+    return load_paddle().is_compiled_with_cuda()
+
+
 def select(device: str | None) -> str:
     """Select `device`, and return the one that was selected before. A name without a number is this process's card."""
     earlier = current_device()

@@ -21,7 +21,7 @@ from paddletrainer.training.evaluation import gather_rows
 DataClass = NewType("DataClass", object)
 DataClassType = NewType("DataClassType", object)
 autocast = paddle.amp.auto_cast
-is_paddle_cuda_available = paddle.device.is_compiled_with_cuda
+empty_device_cache, is_paddle_cuda_available = devices.empty_cache, devices.is_cuda_build
 numpy_pad_and_concatenate = paddle_pad_and_concatenate = nested_concat
 log_metrics, metrics_format = Trainer.log_metrics, Trainer.metrics_format
 save_metrics, save_state = Trainer.save_metrics, Trainer.save_state
@@ -71,11 +71,6 @@ def split_parallel_config(parallel_config: str) -> set[str]:
 def unwrap_model(model: Any, *_: Any, **__: Any) -> Any:
     """Return the model, which the Trainer here never wraps."""
     return model
-
-
-def empty_device_cache() -> None:
-    if devices.has_own_memory(devices.current_device()):
-        paddle.device.empty_cache()
 
 
 def get_available_reporting_integrations() -> list[str]:
