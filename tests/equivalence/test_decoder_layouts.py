@@ -19,7 +19,7 @@ from tests.equivalence.decoder_runs import (
     train,
     write_model,
 )
-from tests.equivalence.layouts import logged, run_on
+from tests.equivalence.layouts import logged, run_on, sweep
 
 SHAPES = {
     # No degree divides this vocabulary, and the layers do not split evenly.
@@ -76,7 +76,7 @@ def with_lora(layout, source, folder):
     return train(layout, source, folder, prepare=lambda model: lora.attach(model, lora.LoRAConfig(r=4)), max_steps=4)
 
 
-@pytest.mark.parametrize("layout", ["tp2", "tp2+sp+recompute", "pp2+x2+recompute"])
+@pytest.mark.parametrize("layout", ["tp2+sp+recompute", "pp2+x2+recompute", *sweep("tp2")])
 def test_lora(layout, source, alone, tmp_path):
     results = run_on(layout, with_lora, source("odd"), tmp_path)
     assert_same_run(results, tmp_path, *alone("odd", with_lora), weights="adapter_model.safetensors")

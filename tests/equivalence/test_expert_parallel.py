@@ -33,11 +33,11 @@ OTHER_FAMILIES = ("qwen3_moe-balanced", "glm4_moe", "ernie4_5_moe", "deepseek_v3
         (FAMILY, "ep2"),
         (FAMILY, "ep2+stage3+x2+recompute"),
         (FAMILY, "ep2+tp2"),
-        (FAMILY, "ep4+release"),
         (FAMILY, "ep2+pp2+stage1+x2"),
         (FAMILY, "ep4+tp2+sp+stage2+main_grad"),
-        (FAMILY, "ep2+tp2+stage3"),
         *sweep(
+            (FAMILY, "ep4+release"),
+            (FAMILY, "ep2+tp2+stage3"),
             (FAMILY, "tp2"),
             (FAMILY, "tp2+sp+x2+recompute+main_grad"),
             (FAMILY, "stage1"),

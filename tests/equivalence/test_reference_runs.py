@@ -3,9 +3,11 @@
 import pytest
 
 from tests.equivalence.decoder_runs import FAMILIES, REFERENCE, assert_reference_run, rows_of, train
-from tests.equivalence.layouts import run_on
+from tests.equivalence.layouts import run_on, sweep
 
 UNTIED, TIED = "llama", "llama3-tied"
+# Between them, these have every kind of layer. The other families repeat those.
+DISTINCT_FAMILIES = (TIED, "gpt2", "gemma3", "qwen3_5", "deepseek_v3", "qwen3_moe-balanced")
 CASES = [
     (UNTIED, "dp2"),
     (TIED, "dp2+x2+release+recompute+main_grad"),
@@ -28,8 +30,9 @@ CASES = [
     (UNTIED, "stage2+tp2+sp+x2"),
     (TIED, "stage3+tp2+loader"),
     (TIED, "stage1+pp2+x2+sharding_first+scaled"),
-    *((family, "tp2+pp2+x2") for family in FAMILIES),
-    (UNTIED, "dp2+tp2+pp2+x2+loader+recompute"),
+    *((family, "tp2+pp2+x2") for family in DISTINCT_FAMILIES),
+    *sweep(*((family, "tp2+pp2+x2") for family in FAMILIES if family not in DISTINCT_FAMILIES)),
+    *sweep((UNTIED, "dp2+tp2+pp2+x2+loader+recompute")),
     (TIED, "stage1+tp2+sp+pp2+x2+release+main_grad"),
 ]
 

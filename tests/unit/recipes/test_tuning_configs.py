@@ -11,6 +11,7 @@ from paddletrainer import cli
 from paddletrainer.arguments import planning
 from paddletrainer.arguments.fields import describe
 from paddletrainer.recipes import dpo, finetune, reward
+from tests.equivalence.layouts import sweep
 from tests.tuning_runs import flags, history, paths, results, workspace
 
 ROOT = Path(__file__).parents[3]
@@ -46,7 +47,7 @@ def test_an_example_fits_its_machine(config, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", EXAMPLES + THEIRS, ids=lambda file: f"{file.parent.name}/{file.stem}")
+@pytest.mark.parametrize("config", [*EXAMPLES, *sweep(*THEIRS)], ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_a_config_trains_and_evaluates_or_names_the_key_that_is_refused(tmp_path, capsys, config):
     recipe, written = recipe_of(config), json.loads(config.read_text())
     degrees = {f"{axis}_parallel_degree": 1 for axis in ("tensor", "pipeline", "sharding", "expert")}
