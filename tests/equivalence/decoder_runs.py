@@ -38,6 +38,7 @@ def build(layout, source, folder, rows=None, prepare=None, callbacks=(), **setti
     args = arguments(layout, folder, RECIPE["rows_per_step"], **(RECIPE["arguments"] | settings))
     model = AutoModelForCausalLM.from_pretrained(str(source))
     if prepare:
+        paddle.seed(0)  # An adapter is drawn before the Trainer sets the seed.
         prepare(model)
     rows = (rows or rows_of()) if args.should_load_dataset else None
     evaluated = rows and rows[:5]

@@ -17,7 +17,7 @@ import pytest
 from paddletrainer import Trainer, get_last_checkpoint
 from paddletrainer.checkpoint.manifest import Manifest
 from tests import resuming, toys
-from tests.equivalence.layouts import arguments, run_on
+from tests.equivalence.layouts import arguments, run_on, sweep
 from tests.equivalence.ranks import RankError
 
 # A run dies at the second file operation of a phase, so that the phase is half done. A checkpoint gets its name in
@@ -79,8 +79,10 @@ def attempt(layout, folder, in_background, moment=None, victim=None, delay=0.0):
     return resuming.outcome(trainer), len(times)
 
 
-@pytest.mark.parametrize("in_background", [False, True], ids=["foreground", "background"])
-@pytest.mark.parametrize(("layout", "ranks"), [("one", 1), ("stage1", 2)])
+@pytest.mark.parametrize(
+    ("layout", "ranks", "in_background"),
+    [("one", 1, False), ("one", 1, True), ("stage1", 2, True), *sweep(("stage1", 2, False))],
+)
 def test_a_killed_run_ends_as_the_uninterrupted_one(tmp_path, layout, ranks, in_background):
     draws, folder = random.Random(f"{layout} {in_background}"), tmp_path / "killed"
     for moment in [*PHASES, *["random"] * (KILLS - len(PHASES))]:

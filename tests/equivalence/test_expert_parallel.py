@@ -99,7 +99,6 @@ def test_ranks_and_experts_without_tokens(layout, odd, alone, tmp_path):
 
 
 def with_lora(layout, source, folder):
-    paddle.seed(0)  # The adapter is drawn before the Trainer sets the seed.
     return train(layout, source, folder, prepare=lambda model: lora.attach(model, lora.LoRAConfig(r=2)), max_steps=4)
 
 
