@@ -98,6 +98,7 @@ def paddleformers_runs(python, folder):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SWEPT)) for name in RUNS])
+@pytest.mark.slow
 def test_a_tiny_ernie_gets_its_losses(paddleformers_runs, tmp_path, monkeypatch, name):
     expected = json.loads((paddleformers_runs / "losses.json").read_text())[name]
     monkeypatch.chdir(tmp_path)

@@ -100,6 +100,7 @@ def test_a_second_path_must_lead_to_the_same_class(entries):
     assert new_losses(entries, changed) == [f"{path}: it is no longer the same as paddletrainer.TrainingArguments"]
 
 
+@pytest.mark.slow
 def test_a_release_adds_to_the_file_and_never_removes(entries, tmp_path):
     file = tmp_path / FILE.name
     shutil.copy(FILE, file)

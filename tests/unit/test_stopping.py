@@ -50,6 +50,7 @@ def noisy(rows):
         ("epoch", "prediction_step", 12),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_at_any_event_saves_that_step_and_the_resumed_run_is_the_same(tmp_path, strategy, event, step):
     settings = {"evaluation_strategy": strategy, "save_strategy": strategy, "eval_steps": 4, "save_steps": 4}
     settings |= {"max_steps": 12, "eval_dataset": toys.points(6), "load_best_model_at_end": True}

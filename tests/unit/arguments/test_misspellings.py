@@ -46,6 +46,7 @@ def test_a_key_gets_the_setting_that_was_meant_or_none(key, meant):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_a_slip_of_one_letter_leads_to_its_own_setting_if_that_is_implemented(recipe):
     fields, draw = fields_of(recipe), random.Random(0)
     meanings, found = meanings_of(fields), []

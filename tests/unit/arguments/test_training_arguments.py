@@ -277,6 +277,7 @@ SETTINGS = st.lists(st.sampled_from(DRAWN), max_size=12).flatmap(
 
 
 @given(SETTINGS, st.sampled_from([1, 4]))
+@pytest.mark.slow
 def test_arguments_survive_json_and_replace(tmp_path_factory, settings, processes):
     path = tmp_path_factory.getbasetemp() / "arguments.json"
     with planning(processes):

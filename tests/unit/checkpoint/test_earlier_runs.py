@@ -11,6 +11,8 @@ from tests import resuming
 from tests.toy_text import TEMPLATE, write_rows
 from tests.tuning_runs import ROWS, command, history, results, run, workspace
 
+pytestmark = pytest.mark.slow
+
 BY_EPOCHS = {"max_steps": -1, "num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1}
 
 

@@ -37,6 +37,7 @@ def mixed(folder, strategy, weights="1,1", **settings):
 
 
 @pytest.mark.parametrize(("strategy", "weights"), peer.MIXTURES)
+@pytest.mark.slow
 def test_an_epoch_has_the_rows_of_paddleformers(folder, strategy, weights):
     for letter, size in peer.SIZES.items():
         write_rows(folder / f"{letter}.jsonl", named(letter, size))

@@ -96,6 +96,7 @@ def test_what_stage_3_leaves_whole_follows_the_engine():
     assert weights.LARGEST_UNSLICED == stage3.LARGEST_UNSLICED
 
 
+@pytest.mark.slow
 def test_each_listed_layout_is_valid_fits_and_keeps_the_global_batch(check):
     job = {"nproc": 8, "device_memory": "80GB", "bf16": True, "fp16_opt_level": "O2", "max_seq_length": 8192}
     found = check("pretrain", gradient_accumulation_steps=2, virtual_pp_degree=1, **job)

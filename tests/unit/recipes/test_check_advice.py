@@ -12,6 +12,8 @@ from tests.unit.models.tiny import REFERENCE
 from tests.unit.recipes.pretraining import as_flags
 from tests.unit.recipes.test_check import LLAMA_8B, LLAMA_70B, PARAMETERS, check, settings  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 
 LONG = {"prompt": "a" * 6000, "chosen": "b" * 4000, "rejected": "c" * 4000}
@@ -116,7 +118,6 @@ def test_a_metric_that_no_evaluation_gives_is_refused_at_once(check, settings, e
     assert not unevaluated["problems"] and any(problem in warning for warning in unevaluated["warnings"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["pretrain", "finetune", "dpo"])
 def test_the_known_metrics_are_those_of_a_run(settings, evaluating, recipe):
     assert not cli.main([recipe, *as_flags(settings[recipe] | evaluating[recipe])])

@@ -14,6 +14,8 @@ from tests.unit.models.tiny import REFERENCE
 from tests.unit.recipes.pretraining import as_flags
 from tests.unit.recipes.test_check import GIB, check, settings  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 
 ERNIE, QWEN, DEEPSEEK = (

@@ -15,6 +15,7 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argument
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_the_saved_model_stops_at_the_token_that_ended_its_replies(tmp_path, lora):
     write_rows(workspace(tmp_path, template=TEMPLATE) / "rows/train.json", [{"src": "Hi", "tgt": "Yo"}])
     output = run("finetune", tmp_path, max_steps=1 if lora else 40, learning_rate=1e-2, lora=lora)

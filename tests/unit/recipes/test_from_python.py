@@ -36,6 +36,8 @@ from paddletrainer.recipes.scripting import script_folder
 from tests.toy_text import TEMPLATE, chat, toy_tokenizer
 from tests.tuning_runs import PAIRS, REFERENCE, ROWS, history, results, run, workspace
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 3e-3, "logging_steps": 1}
 QUIET = {"save_strategy": "no", "disable_tqdm": True}
 KINDS = {"finetune": (SFTTrainer, SFTConfig, ROWS), "dpo": (DPOTrainer, DPOConfig, PAIRS)}

@@ -15,6 +15,8 @@ from paddletrainer.recipes.generation_eval.metrics import BUILT_IN
 from tests.answering_runs import ANSWERS, DEV, GENERATING, REFERENCES, answers, evaluate, learned_workspace
 from tests.tuning_runs import command, history, results, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -33,7 +35,6 @@ def test_each_reply_is_answered_and_scored(folder, tmp_path, settings):
     assert (results(output)["eval_exact_match"], results(output)["eval_cut_answers"]) == (5 / 7, 0)
 
 
-@pytest.mark.slow
 def test_rouge_and_bleu_are_logged_for_the_test_rows_too(folder, tmp_path):
     pytest.importorskip("rouge_score"), pytest.importorskip("sacrebleu")
     test = {"do_predict": True, "test_dataset_path": folder / "rows" / "train.json"}
@@ -124,7 +125,6 @@ def test_a_signal_ends_generation_at_the_next_token(folder, tmp_path, monkeypatc
 
 
 @pytest.mark.sweep
-@pytest.mark.slow
 def test_sampling_and_a_random_metric_change_neither_training_nor_a_resume(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "luck.py").write_text("import paddle\ndef luck(answers, references): return paddle.rand([1]).item()")

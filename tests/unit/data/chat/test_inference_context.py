@@ -84,6 +84,7 @@ def encode(tokenizer, row, max_length=10**6):
 
 @pytest.mark.parametrize("kind", ["bytes", "metaspace"])
 @pytest.mark.parametrize("name", STYLES)
+@pytest.mark.slow
 def test_every_reply_is_trained_behind_its_inference_prompt(name, kind):
     tokenizer = bpe_tokenizer(STYLES[name].template, kind)
     encoder = SupervisedEncoder(tokenizer, len(tokenizer), 10**6, 10**6)
